@@ -1,0 +1,128 @@
+"""A function of two points, traced into a fixed program and its parameters."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jaxtyping import Array, Float
+
+# Past this many coordinates a reduction is as fast as its unrolled sum.
+_MAX_UNROLLED = 16
+_ELEMENTWISE = frozenset(
+    {"abs", "add", "cos", "div", "exp", "integer_pow", "log", "log1p", "max", "min"}
+    | {"mul", "neg", "pow", "sin", "sqrt", "square", "sub", "tanh"}
+)
+_REDUCTIONS = {"reduce_sum": operator.add, "reduce_prod": operator.mul}
+
+
+class KernelProgram:
+    """`program(parameters, x, z)`, hashable so that `jit` can reuse its work."""
+
+    def __init__(self, jaxpr: Jaxpr, source: Any):
+        self._jaxpr = jaxpr
+        # The text tells apart two traces of one function whose globals have changed.
+        self._identity = (str(jaxpr), source)
+
+    def __hash__(self) -> int:
+        return hash(self._identity[0])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, KernelProgram):
+            return False
+        return bool(eqx.tree_equal(self._identity, other._identity))
+
+    def __call__(
+        self, parameters: Sequence[Array], x: Array, z: Array
+    ) -> Float[Array, ""]:
+        (value,) = _evaluate(self._jaxpr, [*parameters, x, z])
+        return _pack(value).reshape(())
+
+
+def trace_kernel(
+    kernel: Callable[[Array, Array], Any],
+    x: jax.ShapeDtypeStruct,
+    z: jax.ShapeDtypeStruct,
+) -> tuple[KernelProgram, tuple[Array, ...], jax.ShapeDtypeStruct]:
+    """The kernel's program, its parameters and the type of its value.
+
+    The parameters are the arrays that the kernel holds or closes over. Custom
+    derivative rules only see arguments, so none may stay hidden in a closure.
+    """
+    arrays, rest = eqx.partition(kernel, eqx.is_array)
+
+    def apply(arrays: Any, x: Array, z: Array) -> Array:
+        return jnp.asarray(eqx.combine(arrays, rest)(x, z))
+
+    traced, value = jax.make_jaxpr(apply, return_shape=True)(arrays, x, z)
+    parameters = (*traced.consts, *jax.tree.leaves(arrays))
+    program = KernelProgram(traced.jaxpr, rest)
+    return program, tuple(map(jnp.asarray, parameters)), value
+
+
+def _evaluate(jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
+    """Run a program, holding each short vector as a list of its entries.
+
+    Mapped over pairs of points, `sum((x - z) ** 2)` would store an array of rows by
+    columns by coordinates. Written out entry by entry, XLA fuses the whole kernel
+    into one vectorised loop, which is several times faster on a CPU.
+    """
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
+
+    def read(variable: Any) -> Any:
+        return variable.val if isinstance(variable, Literal) else values[variable]
+
+    for equation in jaxpr.eqns:
+        results = _apply(jaxpr, equation, [read(v) for v in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(variable) for variable in jaxpr.outvars]
+
+
+def _apply(jaxpr: Jaxpr, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    name, options = equation.primitive.name, equation.params
+    if name == "jit":
+        inner = options["jaxpr"]
+        return _evaluate(inner.jaxpr, [*inner.consts, *operands])
+
+    shapes = [variable.aval.shape for variable in equation.invars]  # type: ignore[attr-defined]
+    longest: tuple[int, ...] = max([(), *shapes])
+    if max(map(len, shapes), default=0) == 1 and 0 < longest[0] <= _MAX_UNROLLED:
+        entries = zip(*(_unpack(v, longest[0]) for v in operands), strict=True)
+        if name in _ELEMENTWISE:
+            return [[equation.primitive.bind(*each, **options) for each in entries]]
+        if name in _REDUCTIONS and options["axes"] == (0,):
+            return [functools.reduce(_REDUCTIONS[name], (v for (v,) in entries))]
+        if name == "dot_general" and options["dimension_numbers"][0] == ((0,), (0,)):
+            total = functools.reduce(operator.add, (a * b for a, b in entries))
+            return [total.astype(equation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
+
+    inputs = {
+        variable: _pack(value)
+        for variable, value in zip(equation.invars, operands, strict=True)
+        if not isinstance(variable, Literal)
+    }
+    alone = Jaxpr(
+        [],
+        list(inputs),
+        equation.outvars,
+        [equation],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
+    return jax.core.eval_jaxpr(alone, [], *inputs.values())
+
+
+def _pack(value: Any) -> Array:
+    return jnp.stack(value) if isinstance(value, list) else jnp.asarray(value)
+
+
+def _unpack(value: Any, length: int) -> Any:
+    """Yield `length` entries, repeating a scalar."""
+    for i in range(length):
+        if isinstance(value, list):
+            yield value[i % len(value)]
+        else:
+            yield value[i % len(value)] if jnp.ndim(value) else value

@@ -1,0 +1,127 @@
+"""A low-rank plus diagonal approximation, from a few columns of a matrix."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+Columns = Callable[[Int[Array, " b"]], Float[Array, "n b"]]
+
+_PIVOTS_AT_ONCE = 64
+
+
+def _product(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision="highest")
+
+
+def pivoted_cholesky(
+    columns: Columns, diagonal: Float[Array, " n"], rank: int
+) -> tuple[Float[Array, "n rank"], Float[Array, " n"]]:
+    """`L` with `L Lᵀ ≈ A`, and `diag(A - L Lᵀ)`, for `A` with entries of at most 1.
+
+    Pivots are drawn in proportion to the variance still unexplained, a block at a
+    time, so that the work is matrix products. The seed is fixed: it decides how
+    fast an iteration converges, not what it converges to.
+    """
+    n, dtype = len(diagonal), diagonal.dtype
+    rounds = -(-rank // _PIVOTS_AT_ONCE)
+    size = -(-rank // rounds)
+    # Overstating a pivot by its round-off keeps L Lᵀ below A where A is singular.
+    nugget = 4 * size * jnp.finfo(dtype).eps
+
+    def add_block(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        L, residual = state
+        key = jax.random.fold_in(jax.random.key(0), i)
+        score = residual / jax.random.exponential(key, (n,), dtype)
+        # One pivot from each residue class of the rows: distinct, and no global sort.
+        classes = jnp.pad(score, (0, -n % size), constant_values=-1).reshape(-1, size)
+        pivots = jnp.argmax(classes, axis=0) * size + jnp.arange(size)
+        block = columns(pivots) - _product(L, L[pivots].T)
+        values, vectors = jnp.linalg.eigh(block[pivots])
+        weights = jnp.where(values > nugget, lax.rsqrt(values + nugget), 0)
+        block = _product(block, vectors * weights)
+        L = lax.dynamic_update_slice_in_dim(L, block, i * size, axis=1)
+        return L, jnp.maximum(residual - jnp.sum(block**2, axis=1), 0)
+
+    start = jnp.zeros((n, rounds * size), dtype), jnp.maximum(diagonal, 0)
+    return lax.fori_loop(0, rounds, add_block, start)
+
+
+class Whitener(eqx.Module):
+    """`C = (I + W Wᵀ)^(-1/2) / scale`, chosen so that `C A Cᵀ` is near the identity.
+
+    `Cᵀ C` preconditions a solve. Unlike Woodbury's formula for the same matrix, it
+    stays positive definite under round-off.
+    """
+
+    scale: Float[Array, " n"]
+    W: Float[Array, "n rank"]
+    vectors: Float[Array, "rank rank"]
+    roots: Float[Array, " rank"]  # of the eigenvalues of I + Wᵀ W
+    round_off: Float[Array, ""]  # smaller eigenvalues of C A Cᵀ may really be zero
+
+    def whiten(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """`C x`."""
+        return self._inverse_root(x / self.scale[:, None])
+
+    def whiten_transposed(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """`Cᵀ x`."""
+        return self._inverse_root(x) / self.scale[:, None]
+
+    def colour(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """`C⁻¹ x`."""
+        return self._update(x, 1 / (1 + self.roots)) * self.scale[:, None]
+
+    def precondition(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """`Cᵀ C x`, which is near `A⁻¹ x`."""
+        return self.whiten_transposed(self.whiten(x))
+
+    def logdet(self) -> Float[Array, ""]:
+        """`log det A - log det (C A Cᵀ)`."""
+        return 2 * (jnp.sum(jnp.log(self.scale)) + jnp.sum(jnp.log(self.roots)))
+
+    def _inverse_root(self, x: Array) -> Array:
+        return self._update(x, -1 / (self.roots * (1 + self.roots)))
+
+    def _update(self, x: Array, gains: Array) -> Array:
+        loads = _product(_product(x.T, self.W), self.vectors) * gains
+        return x + _product(self.W, _product(self.vectors, loads.T))
+
+
+def build_whitener(
+    columns: Columns,
+    diagonal: Float[Array, " n"],
+    noise: Float[Array, " n"],
+    rank: int,
+) -> Whitener:
+    """The whitener of `A = K + diag(noise)`, given `K`'s columns and diagonal.
+
+    It takes `rank` columns of `K`, O(n rank²) time and O(n rank) memory.
+    """
+    n, eps = len(diagonal), jnp.finfo(diagonal.dtype).eps
+    # Work on correlations, so that no choice below depends on a variable's units.
+    total = jnp.abs(diagonal + noise)
+    total = jnp.where(total > 0, total, 1)
+    sd = jnp.sqrt(total)
+    L, residual = jnp.zeros((n, 0), sd.dtype), diagonal / total
+    if rank > 0:
+        L, residual = pivoted_cholesky(
+            lambda idx: columns(idx) / sd[:, None] / sd[idx], residual, rank
+        )
+
+    # Spreading the residual evenly takes fewer steps than leaving it on its own rows.
+    rest = noise / total + jnp.mean(residual)
+    # Wᵀ W has to resolve eigenvalues near 1 beside its largest.
+    rest = jnp.maximum(rest, 16 * eps * jnp.maximum(jnp.sum(L**2), 1))
+    W = L * lax.rsqrt(rest)[:, None]
+    values, vectors = jnp.linalg.eigh(_product(W.T, W))
+    return Whitener(
+        scale=sd * jnp.sqrt(rest),
+        W=W,
+        vectors=vectors,
+        roots=jnp.sqrt(1 + jnp.maximum(values, 0)),
+        round_off=4 * eps / jnp.min(rest, initial=1),
+    )
