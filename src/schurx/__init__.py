@@ -1,0 +1,51 @@
+"""Gaussian conditioning on structured lineax operators."""
+
+from ._core import rules
+from ._core.factor import Factor, Need
+from ._core.operator import Operator
+from ._core.refusal import require
+from ._gaussian.conditioning import (
+    conditional,
+    conditional_variance,
+    marginal,
+    schur_complement,
+)
+from ._gaussian.densities import dist_kl_divergence, entropy, log_prob, sample, variance
+from ._gaussian.transform import add_noise, cov_transform, to_expectation, to_natural
+from ._gaussian.updates import impute, log_evidence, observe
+from ._linalg.functions import diag, explain, factorize, inv, logdet, solve, trace
+from ._linalg.solver import StructuredSolver
+from ._structures.low_rank import LowRankUpdate
+
+__all__ = [
+    "Factor",
+    "LowRankUpdate",
+    "Need",
+    "Operator",
+    "StructuredSolver",
+    "add_noise",
+    "conditional",
+    "conditional_variance",
+    "cov_transform",
+    "diag",
+    "dist_kl_divergence",
+    "entropy",
+    "explain",
+    "factorize",
+    "impute",
+    "inv",
+    "log_evidence",
+    "log_prob",
+    "logdet",
+    "marginal",
+    "observe",
+    "require",
+    "rules",
+    "sample",
+    "schur_complement",
+    "solve",
+    "to_expectation",
+    "to_natural",
+    "trace",
+    "variance",
+]

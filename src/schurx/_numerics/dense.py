@@ -116,3 +116,15 @@ def orthonormalize(
             column -= jnp.sum(q * jnp.sum(q * column, axis=0), axis=1, keepdims=True)
         q = jnp.concatenate([q, column / jnp.linalg.norm(column)], axis=1)
     return q, jnp.triu(matmul(q.T, a))
+
+
+def triangular_solve_norm(
+    lower: Float[Array, "n n"], rhs: Float[Array, "n n"]
+) -> Float[Array, ""]:
+    """`‖L⁻¹ rhs‖²` for a lower triangular `rhs`, skipping its zeros."""
+    n = len(lower)
+    width = max(_LEAF, -(-n // 6))
+    total = jnp.zeros((), lower.dtype)
+    for j in range(0, n, width):
+        total += jnp.sum(solve_lower(lower[j:, j:], rhs[j:, j : j + width]) ** 2)
+    return total

@@ -1,0 +1,201 @@
+"""Turn what users hold into arrays, operators, indices and masks, or say why not."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from .factor import Scalar
+from .operator import Operator
+from .refusal import is_traced, require
+from .selection import Mask, Selection
+
+MatrixLike = Any
+"""An array, nested lists, a lineax operator, or a SciPy or BCOO sparse matrix."""
+
+VectorLike = Any
+"""A JAX, NumPy or pandas array, or a list."""
+
+
+def common_dtype(*inputs: Any) -> np.dtype:
+    """The widest float type among the inputs. Lists and integers take any."""
+    found = []
+    for value in inputs:
+        if isinstance(value, lx.AbstractLinearOperator):
+            found += [leaf.dtype for leaf in jax.tree.leaves(value.out_structure())]
+        elif hasattr(value, "__array__") and not isinstance(value, jax.Array):
+            found.append(np.asarray(value).dtype)
+        elif hasattr(value, "dtype") and not getattr(value, "weak_type", False):
+            found.append(value.dtype)
+    floats = [dtype for dtype in found if jnp.issubdtype(dtype, jnp.floating)]
+    return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
+
+
+def _plain_array(value: Any, name: str) -> Array | np.ndarray:
+    """NumPy unless it is traced, so that concrete values stay concrete under `jit`."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        return value.astype(np.result_type(value, np.float32)).filled(np.nan)
+    try:
+        return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`{name}` is not a regular array: {error}") from error
+
+
+def real_array(value: Any, name: str) -> Array | np.ndarray:
+    """Real numbers of any shape, left on the host if they were there."""
+    array = _plain_array(value, name)
+    if array.dtype != bool and not any(
+        jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)
+    ):
+        raise TypeError(
+            f"`{name}` is a {type(value).__name__} of dtype {array.dtype}, but it "
+            "needs to hold real numbers."
+        )
+    return array
+
+
+def as_array(
+    value: Any,
+    name: str,
+    dtype: DTypeLike | None = None,
+    shape: tuple[int | None, ...] | None = None,
+) -> Float[Array, "..."]:
+    """A real JAX array. None in `shape` allows any length."""
+    array = real_array(value, name)
+    if shape is not None:
+        expect_shape(array.shape, shape, name)
+    return jnp.asarray(array, common_dtype(value) if dtype is None else dtype)
+
+
+def expect_shape(
+    actual: tuple[int, ...], needed: tuple[int | None, ...], name: str
+) -> None:
+    if len(actual) != len(needed) or any(
+        want not in (None, have) for have, want in zip(actual, needed, strict=True)
+    ):
+        wanted = str(needed).replace("None", "any")
+        advice = " For a batch, use `jax.vmap`." if len(actual) > len(needed) else ""
+        raise ValueError(f"`{name}` has shape {actual}, but it needs {wanted}.{advice}")
+
+
+@functools.singledispatch
+def convert(value: Any, name: str, dtype: np.dtype) -> Operator:
+    """Make an `Operator` of a matrix. Each kind of matrix registers its own way."""
+    raise NotImplementedError
+
+
+@convert.register(Operator)
+def _convert_operator(value: Operator, name: str, dtype: np.dtype) -> Operator:
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
+def is_operator(value: Any) -> bool:
+    """Whether `value` is a matrix that is not held as a plain array."""
+    return convert.dispatch(type(value)) is not convert.dispatch(object)
+
+
+def as_operator(
+    value: MatrixLike,
+    name: str,
+    dtype: DTypeLike | None = None,
+    shape: tuple[int | None, int | None] = (None, None),
+) -> Operator:
+    """Any matrix as an `Operator`, with lineax algebra simplified by the rules."""
+    dtype = common_dtype(value) if dtype is None else jnp.dtype(dtype)
+    operator = convert(value, name, dtype)
+    expect_shape(operator.shape, shape, name)
+    return operator
+
+
+def as_square(
+    value: MatrixLike, name: str, dtype: DTypeLike | None = None, n: int | None = None
+) -> Operator:
+    operator = as_operator(value, name, dtype, (n, n))
+    if operator.shape[0] != operator.shape[1]:
+        raise ValueError(f"`{name}` has shape {operator.shape}, but it must be square.")
+    return operator
+
+
+def as_covariance(
+    value: MatrixLike, name: str, dtype: DTypeLike | None = None, n: int | None = None
+) -> Operator:
+    """A square operator that the caller has promised is positive semidefinite."""
+    return as_square(value, name, dtype, n).promised()
+
+
+def as_gaussian(
+    loc: VectorLike, cov: MatrixLike, dtype: DTypeLike, prefix: str = ""
+) -> tuple[Float[Array, " n"], Operator]:
+    operator = as_covariance(cov, f"{prefix}cov", dtype)
+    return as_array(loc, f"{prefix}loc", dtype, operator.shape[:1]), operator
+
+
+def as_mask(value: Any, name: str, n: int) -> Mask | None:
+    if value is None:
+        return None
+    array = _plain_array(value, name)
+    if array.dtype != bool:
+        raise TypeError(f"`{name}` has dtype {array.dtype}, but it must be boolean.")
+    expect_shape(array.shape, (n,), name)
+    return Mask.of(array)
+
+
+def as_selection(
+    value: Any, name: str, n: int, *, repeats: bool
+) -> tuple[Selection, Scalar | float]:
+    """Indices or a concrete mask, and a guard that is NaN if traced indices are bad."""
+    index = _plain_array(value, name)
+    if index.dtype == bool:
+        if is_traced(index):
+            raise TypeError(
+                f"`{name}` is a traced boolean mask, so the size of the result is "
+                "unknown. Use `impute`, whose shapes are fixed, or pass indices."
+            )
+        expect_shape(index.shape, (n,), name)
+        index = np.flatnonzero(index)
+    if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(f"`{name}` has dtype {index.dtype}, but it needs integers.")
+    expect_shape(index.shape, (None,), name)
+    if not repeats and len(index) > n:
+        raise ValueError(f"`{name}` has {len(index)} indices for only {n} variables.")
+    if is_traced(index):
+        return _traced_selection(jnp.asarray(index), n, repeats)
+    index = np.asarray(index)
+    outside = index[(index < -n) | (index >= n)]
+    if outside.size:
+        raise ValueError(f"`{name}` holds {outside[0]}, out of range for size {n}.")
+    index = (index.astype(np.int64) % max(n, 1)).astype(np.int32)
+    repeated = np.flatnonzero(np.bincount(index) > 1)
+    if repeated.size and not repeats:
+        raise ValueError(
+            f"`{name}` repeats variable {repeated[0]}. Use `observe` for repeated "
+            "measurements."
+        )
+    return Selection(index, n, not repeated.size), 1.0  # type: ignore[arg-type]
+
+
+def _traced_selection(index: Array, n: int, repeats: bool) -> tuple[Selection, Scalar]:
+    signed = jnp.issubdtype(index.dtype, jnp.signedinteger)
+    index = index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
+    sound = jnp.all((index < n) & (index >= (-n if signed else 0)))
+    selection = Selection(index.astype(jnp.int32) % max(n, 1), n, not repeats)
+    if not repeats:
+        sound &= jnp.sum(selection.mask().keep) == len(index)
+    return selection, require(sound, "An index is out of range or repeated.")
+
+
+def complement(selection: Selection) -> Selection:
+    """The variables that a selection without repeats leaves out, in rising order."""
+    n, index = selection.size, selection.index
+    if isinstance(index, np.ndarray):
+        return Selection(np.setdiff1d(np.arange(n, dtype=np.int32), index, True), n)  # type: ignore[arg-type]
+    return Selection(
+        jnp.flatnonzero(~selection.mask().keep, size=n - len(selection)), n
+    )

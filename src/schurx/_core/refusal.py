@@ -1,0 +1,77 @@
+"""Bad values raise when they are concrete and give NaN when they are traced."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DENSE_LIMIT_BYTES = 8 * 2**30
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def require(condition: ArrayLike, message: str) -> Float[Array, ""]:
+    """1 if the condition holds everywhere. If not, NaN when traced, else an error.
+
+    Multiply the result by it. Unlike a `where`, that spoils the gradient too.
+    """
+    holds = jnp.all(condition)
+    if not is_traced(holds) and not holds:
+        raise ValueError(message)
+    return jnp.where(holds, 1.0, math.nan)
+
+
+def require_finite(values: Array, name: str, advice: str = "") -> Float[Array, ""]:
+    return require(jnp.isfinite(values), f"`{name}` holds NaN or infinity. {advice}")
+
+
+def checked(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a function, and turn a concrete NaN in its result into an error.
+
+    Only then is the function run again uncompiled, so that `require` names the cause.
+    """
+
+    def flagged(concrete: bool, *args: Any, **kwargs: Any) -> tuple[T, Any]:
+        result = function(*args, **kwargs)
+        leaves = filter(eqx.is_inexact_array, jax.tree.leaves(result))
+        flags = [jnp.isnan(leaf).any() for leaf in leaves] if concrete else []
+        return result, jnp.any(jnp.stack(flags)) if flags else False
+
+    flagged.__name__ = function.__name__
+    compiled = eqx.filter_jit(flagged)
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        result, spoiled = compiled(not is_traced((args, kwargs)), *args, **kwargs)
+        if not is_traced(spoiled) and spoiled:
+            function(*args, **kwargs)
+            raise ValueError(
+                "The result holds NaN. An input holds NaN or infinity, or a covariance "
+                "is not symmetric and positive definite."
+            )
+        return result
+
+    return wrapper
+
+
+def refuse_large_dense(shape: tuple[int, ...], dtype: DTypeLike, what: str) -> None:
+    """Stop a fallback from building a dense array past the limit."""
+    size = math.prod(shape) * jnp.dtype(dtype).itemsize
+    if size > DENSE_LIMIT_BYTES:
+        raise ValueError(
+            f"{what} has no structured method here, and its dense form of shape "
+            f"{shape} would take {size / 2**30:.0f} GiB, past the limit of 8 GiB. Wrap "
+            "it in `Iterative`, choose another structure (see `explain`), or call "
+            "`.as_matrix()` if you do want the dense matrix."
+        )

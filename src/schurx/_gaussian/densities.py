@@ -1,0 +1,151 @@
+"""Densities, divergences, variances and draws."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._core import rules
+from .._core.evidence import LOG_2PI
+from .._core.factor import Need, Scalar, Vector
+from .._core.inputs import (
+    MatrixLike,
+    VectorLike,
+    as_array,
+    as_covariance,
+    as_gaussian,
+    as_mask,
+    common_dtype,
+    expect_shape,
+)
+from .._core.operator import Operator
+from .._core.refusal import checked, is_traced, require_finite
+from .._core.restriction import masked
+from .._core.selection import Mask
+
+
+def log_prob(
+    loc: VectorLike, cov: MatrixLike, x: VectorLike, *, mask: VectorLike | None = None
+) -> Float[Array, "*batch"]:
+    """`log N(x | loc, cov)`, from one factorisation. No jitter is added.
+
+    Args:
+        loc: The mean, `(n,)`.
+        cov: A positive definite covariance, n × n.
+        x: Points, `(*batch, n)`.
+        mask: `(n,)`, true for the entries that count. The others may hold NaN.
+
+    Examples:
+        >>> import schurx as sx
+        >>> round(float(sx.log_prob([0, 0], [[2, 1], [1, 2]], [1, 1])), 4)
+        -2.7205
+    """
+    dtype = common_dtype(loc, cov, x)
+    loc, cov = as_gaussian(loc, cov, dtype)
+    points = as_array(x, "x", dtype)
+    expect_shape(points.shape, (*points.shape[:-1], len(loc)), "x")
+    return _log_prob(loc, cov, points, as_mask(mask, "mask", len(loc)))
+
+
+@checked
+def _log_prob(loc: Vector, cov: Operator, points: Array, mask: Mask | None) -> Array:
+    batch, n = points.shape[:-1], len(loc)
+    residual = (points - loc).reshape(math.prod(batch), n).T
+    count = n if mask is None else jnp.sum(mask.keep, dtype=cov.dtype)
+    residual = residual if mask is None else jnp.where(mask.keep[:, None], residual, 0)
+    if not is_traced(residual):
+        require_finite(loc, "loc")
+        require_finite(residual, "x", "Leave gaps out with `mask`.")
+    factor = masked(cov, mask).factor(Need.DEFINITE)
+    # Each point answers for itself: a NaN in one leaves the others right.
+    distance = factor.inv_quad(residual) + 0 * jnp.sum(residual, axis=0)
+    return -0.5 * (distance + factor.logdet() + count * LOG_2PI).reshape(batch)
+
+
+def entropy(cov: MatrixLike) -> Scalar:
+    """`½ log det(2πe cov)`, in nats.
+
+    Examples:
+        >>> import schurx as sx
+        >>> round(float(sx.entropy([[1]])), 4)
+        1.4189
+    """
+    return _entropy(as_covariance(cov, "cov"))
+
+
+@checked
+def _entropy(cov: Operator) -> Scalar:
+    return 0.5 * (cov.factor(Need.DEFINITE).logdet() + cov.shape[0] * (1 + LOG_2PI))
+
+
+def dist_kl_divergence(
+    p_loc: VectorLike, p_cov: MatrixLike, q_loc: VectorLike, q_cov: MatrixLike
+) -> Scalar:
+    """KL(p ‖ q) between two Gaussians with positive definite covariances.
+
+    It is `½ [tr(Q⁻¹P) − n + δᵀQ⁻¹δ + log det Q − log det P]` with δ the gap between the
+    means, and never negative. Matching structures cost about their factorisations.
+
+    Examples:
+        >>> import schurx as sx
+        >>> print(sx.dist_kl_divergence([0], [[1]], [1], [[1]]))
+        0.5
+    """
+    dtype = common_dtype(p_loc, p_cov, q_loc, q_cov)
+    p_loc, p_cov = as_gaussian(p_loc, p_cov, dtype, "p_")
+    q_cov = as_covariance(q_cov, "q_cov", dtype, len(p_loc))
+    return _divergence(
+        p_loc, p_cov, as_array(q_loc, "q_loc", dtype, p_loc.shape), q_cov
+    )
+
+
+@checked
+def _divergence(p_loc: Vector, p: Operator, q_loc: Vector, q: Operator) -> Scalar:
+    valid = require_finite(p_loc, "p_loc") * require_finite(q_loc, "q_loc")
+    distance = q.factor(Need.DEFINITE).inv_quad((p_loc - q_loc)[:, None])[0]
+    return valid * (rules.divergences(p, q) + 0.5 * distance)
+
+
+def variance(cov: MatrixLike) -> Vector:
+    """The marginal variances, `(n,)`, without forming `cov`. They are never negative.
+
+    Examples:
+        >>> import schurx as sx
+        >>> sx.variance([[2, 1], [1, 3]]).tolist()
+        [2.0, 3.0]
+    """
+    return _variance(as_covariance(cov, "cov"))
+
+
+@checked
+def _variance(cov: Operator) -> Vector:
+    return cov.variance()
+
+
+def sample(
+    key: PRNGKeyArray, loc: VectorLike, cov: MatrixLike, shape: int | Sequence[int] = ()
+) -> Float[Array, "*shape n"]:
+    """Exact draws of shape `(*shape, n)`, differentiable in `loc` and `cov`.
+
+    `cov` may be singular. A lazy posterior is drawn from its prior and then updated
+    (Matheron's rule), so it costs no more than the prior's structure does.
+
+    Examples:
+        >>> import jax, schurx as sx
+        >>> sx.sample(jax.random.key(0), [0, 0], [[1, 1], [1, 1]], (5,)).shape
+        (5, 2)
+    """
+    sizes = tuple(
+        map(operator.index, shape if isinstance(shape, Sequence) else [shape])
+    )
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"`shape` is {sizes}, but its sizes cannot be negative.")
+    return _sample(key, *as_gaussian(loc, cov, common_dtype(loc, cov)), sizes)
+
+
+@checked
+def _sample(key: PRNGKeyArray, loc: Vector, cov: Operator, shape: tuple) -> Array:
+    valid = require_finite(loc, "loc")
+    return valid * (loc + cov.draw(key, math.prod(shape)).T.reshape(*shape, len(loc)))

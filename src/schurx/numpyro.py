@@ -1,0 +1,133 @@
+"""A NumPyro distribution for any covariance. It needs the `numpyro` extra."""
+
+import math
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.kl import kl_divergence
+from numpyro.distributions.util import validate_sample
+
+from ._core.inputs import (
+    MatrixLike,
+    VectorLike,
+    as_array,
+    as_covariance,
+    common_dtype,
+    expect_shape,
+    is_operator,
+)
+from ._core.operator import Operator
+from ._gaussian import densities
+
+__all__ = ["MultivariateNormal"]
+
+
+class MultivariateNormal(Distribution):
+    """N(loc, cov) for NUTS, SVI, plates and `Predictive`.
+
+    Bad values give NaN and never raise, so a sampler rejects the step and goes on.
+
+    Args:
+        loc: A scalar or `(*batch, n)`. A batch of means shares one factorisation.
+        cov: Any n × n covariance, or an array `(*batch, n, n)`.
+
+    Examples:
+        >>> import jax.numpy as jnp, schurx as sx
+        >>> from schurx.numpyro import MultivariateNormal
+        >>> normal = MultivariateNormal(0.0, sx.inv(jnp.eye(2)))
+        >>> round(float(normal.log_prob(jnp.zeros(2))), 4)
+        -1.8379
+    """
+
+    arg_constraints: dict = {}
+    support = constraints.real_vector
+    reparametrized_params = ["loc", "cov"]
+    pytree_data_fields = ("loc", "cov")
+
+    def __init__(
+        self, loc: VectorLike, cov: MatrixLike, *, validate_args: bool | None = None
+    ):
+        dtype = common_dtype(loc, cov)
+        self.cov: Operator | Array
+        if is_operator(cov):
+            self.cov = as_covariance(cov, "cov", dtype)
+        else:
+            self.cov = as_array(cov, "cov", dtype)
+            expect_shape(
+                self.cov.shape[-2:], self.cov.shape[-1:] * 2 or (None,) * 2, "cov"
+            )
+        n, loc = self.cov.shape[-1], as_array(loc, "loc", dtype)
+        self.loc = jnp.full(n, loc) if loc.ndim == 0 else loc
+        expect_shape(self.loc.shape, (*self.loc.shape[:-1], n), "loc")
+        batch = jnp.broadcast_shapes(self.loc.shape[:-1], self.cov.shape[:-2])
+        super().__init__(batch, (n,), validate_args=validate_args)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        return self.loc + _draws(key, self.cov, (*sample_shape, *self.batch_shape))
+
+    @validate_sample
+    def log_prob(self, value: Float[Array, "*batch n"]) -> Float[Array, "*batch"]:
+        return _log_prob(self.cov, as_array(value, "value", self.loc.dtype) - self.loc)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.broadcast_to(self.loc, self.shape())
+
+    @property
+    def variance(self) -> Array:
+        return jnp.broadcast_to(
+            _each(densities.variance, self.cov, "(n)"), self.shape()
+        )
+
+    def entropy(self) -> Array:
+        return jnp.broadcast_to(
+            _each(densities.entropy, self.cov, "()"), self.batch_shape
+        )
+
+
+# These are compiled so that their inputs are traced, and so give NaN for bad values.
+@eqx.filter_jit
+def _each(function: Callable, cov: Operator | Array, result: str) -> Array:
+    if isinstance(cov, Operator):
+        return function(cov)
+    return jnp.vectorize(function, signature=f"(n,n)->{result}")(cov)
+
+
+@eqx.filter_jit
+def _log_prob(cov: Operator | Array, residual: Array) -> Array:
+    zero = jnp.zeros(residual.shape[-1], residual.dtype)
+    if len(cov.shape) == 2:
+        return densities.log_prob(zero, cov, residual)
+    return jnp.vectorize(densities.log_prob, signature="(n),(n,n),(n)->()")(
+        zero, cov, residual
+    )
+
+
+@eqx.filter_jit
+def _draws(key: PRNGKeyArray, cov: Operator | Array, shape: tuple[int, ...]) -> Array:
+    zero = jnp.zeros(cov.shape[-1], cov.dtype)
+    if len(cov.shape) == 2:
+        return densities.sample(key, zero, cov, shape)
+
+    def one(index: Array, matrix: Array) -> Array:
+        return densities.sample(jax.random.fold_in(key, index), zero, matrix)
+
+    index = jnp.arange(math.prod(shape)).reshape(shape)
+    return jnp.vectorize(one, signature="(),(n,n)->(n)")(index, cov)
+
+
+@kl_divergence.register(MultivariateNormal, MultivariateNormal)
+@eqx.filter_jit
+def _divergence(p: MultivariateNormal, q: MultivariateNormal) -> Array:
+    arguments = p.loc, p.cov, q.loc, q.cov
+    shared = {i for i in (1, 3) if isinstance(arguments[i], Operator)}
+    cores = [core for i, core in enumerate(["(n)", "(n,n)"] * 2) if i not in shared]
+    return jnp.vectorize(
+        densities.dist_kl_divergence,
+        excluded=shared,
+        signature=",".join(cores) + "->()",
+    )(*arguments)
