@@ -1,6 +1,7 @@
 """Timing, memory and the record of one comparison."""
 
 import dataclasses
+import functools
 import multiprocessing
 import resource
 import statistics
@@ -61,12 +62,15 @@ def timed(call):
     return result, time.perf_counter() - start
 
 
-def race(calls, *, repeats=7, rtol=1e-8):
+def race(calls, *, repeats=7, rtol=1e-8, partial=()):
     """Median seconds of each call in a dict, after checking that they agree.
 
     The calls take turns, so that a drift in the machine's speed touches all alike.
+    Those named in `partial` do only part of the job, and their caller checks them.
     """
-    first, *others = (timed(call)[0] for call in calls.values())
+    first, *others = (
+        timed(call)[0] for name, call in calls.items() if name not in partial
+    )
     for other in others:
         assert_same(first, other, rtol)
     seconds = {name: [] for name in calls}
@@ -76,6 +80,16 @@ def race(calls, *, repeats=7, rtol=1e-8):
             time.sleep(0.2)
             seconds[name].append(timed(call)[1])
     return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def versus(work, programs, args, target):
+    """Rows for `programs["schurx"]` against the other JAX functions in that dict."""
+    args = tuple(args)
+    built = {name: compiled(function, *args) for name, function in programs.items()}
+    times = race({name: functools.partial(built[name][0], *args) for name in built})
+    ours = times.pop("schurx")
+    for peer, theirs in times.items():
+        yield Row(work, ours, peer, theirs, "faster", target, "s", built["schurx"][1])
 
 
 def assert_same(ours, theirs, rtol=1e-8):

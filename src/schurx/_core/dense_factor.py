@@ -45,7 +45,7 @@ class CholeskyFactor(Factor):
         else:
             lower, jitter = dense.cholesky(fixed), jnp.zeros_like(magnitude)
             valid = require(cholesky.is_definite(lower, magnitude), NOT_DEFINITE)
-        return cls(matrix, lower, jitter, magnitude, valid)
+        return cls(matrix, lower, jitter, magnitude, valid.astype(matrix.dtype))
 
     def guarded(self, valid: Scalar) -> "CholeskyFactor":
         return CholeskyFactor(
@@ -136,7 +136,7 @@ class LUFactor(Factor):
         limit = jnp.linalg.norm(once) / (2 * roundoff.epsilon(matrix.dtype))
         twice = jnp.linalg.norm(lu_solve(frozen, once))
         valid = require((twice <= limit) & jnp.isfinite(twice), SINGULAR)
-        return cls(matrix, packed, pivots, rows, columns, valid)
+        return cls(matrix, packed, pivots, rows, columns, valid.astype(matrix.dtype))
 
     @property
     def diagonal_like(self) -> jax.ShapeDtypeStruct:

@@ -41,7 +41,7 @@ def _plain_array(value: Any, name: str) -> Array | np.ndarray:
     if isinstance(value, jax.Array):
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        return value.astype(np.result_type(value, np.float32)).filled(np.nan)
+        return np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     try:
         return jnp.asarray(value) if is_traced(value) else np.asarray(value)
     except (TypeError, ValueError) as error:

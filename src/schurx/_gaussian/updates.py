@@ -116,7 +116,8 @@ def _model(
     """Checked arguments. The evidence holds the raw data, not yet a residual."""
     dtype = common_dtype(loc, cov, H, y, noise)
     loc, cov = as_gaussian(loc, cov, dtype)
-    n, valid = len(loc), 1.0
+    n = len(loc)
+    valid: Scalar | float = 1.0
     if H is None:
         design: Operator = Picker(Selection(None, n), dtype)
     elif not is_operator(H) and real_array(H, "H").ndim == 1:

@@ -66,7 +66,7 @@ def jittered(
     rung, lower, found = lax.while_loop(
         lambda state: ~state[2] & (state[0] < rungs),
         attempt,
-        (jnp.int32(-1), jnp.zeros_like(matrix), False),
+        (jnp.int32(-1), jnp.zeros_like(matrix), jnp.bool_(False)),
     )
     return lower, jitter_at(rung), found
 

@@ -137,7 +137,7 @@ class Marginal(Masked):
         assert isinstance(self.parent, Inverse)
         keep, precision = self.mask.keep, self.parent.precision
         hidden = masked(precision, Mask(~keep)).factor(Need.DEFINITE)
-        valid = 1.0
+        valid: Scalar | float = 1.0
         if self.parent.free is not None:
             valid = require(self.parent.free | ~keep, NOT_DEFINITE)
         return MarginalFactor(precision, hidden, valid * keep.astype(self.dtype))

@@ -45,7 +45,7 @@ def _over_diagonal(operator: LowRankUpdate) -> LowRankUpdate | None:
 def _update(nested: LowRankUpdate, evidence: Evidence) -> Update | None:
     """Readings of single variables change the diagonal and the core, not the rank."""
     prior = _over_diagonal(nested)
-    readings = prior and pooled(evidence)
+    readings = None if prior is None else pooled(evidence)
     if prior is None or readings is None:
         return None
     data, own = readings.evidence, prior.base.diagonal()

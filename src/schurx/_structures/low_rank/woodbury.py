@@ -227,4 +227,4 @@ def _pivot_block(own: Vector, picked: Core, core: Core, need: Need) -> Factor:
     factor = LUFactor.of(block)
     growth = jnp.abs(lax.stop_gradient(factor.inverse_diagonal())) * magnitude
     valid = require(growth < 0.25 / roundoff.epsilon(own.dtype), SINGULAR)
-    return eqx.tree_at(lambda each: each.valid, factor, valid)
+    return eqx.tree_at(lambda each: each.valid, factor, valid * factor.valid)

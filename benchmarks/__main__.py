@@ -1,0 +1,60 @@
+"""Run the benchmarks, print a table, and save it: `python -m benchmarks [name ...]`."""
+
+import argparse
+import dataclasses
+import importlib
+import importlib.metadata
+import json
+import platform
+
+import cpuinfo
+import jax
+import threadpoolctl
+
+from .report import RESULTS, SUITES, table, write_page
+
+PACKAGES = (
+    "jax",
+    "numpy",
+    "scipy",
+    "numpyro",
+    "tinygp",
+    "dynamax",
+    "statsmodels",
+    "sparsax",
+    "cola-ml",
+    "gpytorch",
+    "torch",
+)
+
+
+def machine():
+    processor, pools = cpuinfo.get_cpu_info(), threadpoolctl.threadpool_info()
+    kernels = {pool["architecture"] for pool in pools if "architecture" in pool}
+    return {
+        "hardware": f"{processor['brand_raw']}, {processor['count']} cores",
+        "device": jax.devices()[0].device_kind,
+        "OpenBLAS kernel": ", ".join(sorted(kernels)),
+        "Python": platform.python_version(),
+    } | {name: importlib.metadata.version(name) for name in PACKAGES}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(SUITES)}")
+    for name in parser.parse_args().names or SUITES:
+        suite = importlib.import_module(f"{__package__}.{name}")
+        rows = list(suite.run())
+        print(f"\n{SUITES[name]}\n\n{table(rows)}", flush=True)
+        record = {
+            "method": suite.__doc__.strip(),
+            "machine": machine(),
+            "rows": [dataclasses.asdict(row) for row in rows],
+        }
+        RESULTS.mkdir(exist_ok=True)
+        (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+        write_page()
+
+
+if __name__ == "__main__":
+    main()
