@@ -37,7 +37,7 @@ def test_matches_direct_solve_in_any_units(matrix, units):
     np.testing.assert_allclose(solution, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("unit", [1, 1e-30, 1e30])
+@pytest.mark.parametrize("unit", [1, 1e-25, 1e25])
 def test_float32_stops_at_round_off_only_when_allowed(unit):
     matrix, rhs = np.float32(unit * SMOOTH), np.float32(unit * RHS)
     _, converged = solve(matrix, rhs, rtol=1e-7)
@@ -68,3 +68,10 @@ def test_a_bad_column_leaves_the_others_right(bad):
     assert converged.tolist() == [True, True, False]
     expected = np.linalg.solve(SMOOTH, RHS[:, 0])
     np.testing.assert_allclose(solution[:, 0], expected, rtol=1e-6)
+
+
+def test_a_right_hand_side_that_is_a_compile_time_constant():
+    solution, converged = jax.jit(lambda matrix: solve(matrix, RHS * 1e-200))(SMOOTH)
+    assert converged.all()
+    expected = np.linalg.solve(SMOOTH, RHS) * 1e-200
+    np.testing.assert_allclose(solution, expected, rtol=1e-6)

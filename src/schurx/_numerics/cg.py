@@ -52,7 +52,8 @@ def conjugate_gradients(
     Differentiate through `lax.custom_linear_solve`, not through this loop.
     """
     scale = column_scale(rhs)
-    b = rhs / scale
+    # Given a constant `rhs`, XLA would square the scale on its own, and overflow.
+    b = lax.optimization_barrier(rhs / scale)
     b_norm = jnp.sqrt(column_dot(b, b))
 
     def descent(residual: Array) -> Array:

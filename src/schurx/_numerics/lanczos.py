@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .cg import Matmul, column_dot, column_scale
+from .cg import Matmul, column_dot
+from .roundoff import positive_or_one
 
 
 def _root_quadrature() -> tuple[np.ndarray, np.ndarray]:
@@ -81,9 +82,8 @@ def _advance(matmul: Matmul, shifts: Array, state: _Recurrence) -> _Recurrence:
 
 
 def _normalise(z: Array) -> tuple[Array, Array]:
-    scale = column_scale(z)
-    length = jnp.sqrt(column_dot(z / scale, z / scale))
-    return z / scale / jnp.where(length == 0, 1, length), scale * length
+    length = jnp.sqrt(column_dot(z, z))
+    return z / positive_or_one(length), length
 
 
 def log_quadratic_forms(
