@@ -1,0 +1,152 @@
+"""Numeric passes over a plan: elimination, substitution and selected inversion.
+
+With its nodes in slot order the matrix is UᵀU. Every pass can
+be batched and differentiated to any order.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from .front import matmul, mirror, reduce_panels
+from .plan import Batch, Plan
+
+# For each batch, U₁₁⁻ᵀ and U₁₂ of its fronts.
+Panels = tuple[tuple[Float[Array, "count w w"], Float[Array, "count w reach"]], ...]
+
+
+def take(array: Array, index: Int[ArrayLike, "..."]) -> Array:
+    """`array[index]` for indices known to be in bounds."""
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def add_at(array: Array, index: Int[ArrayLike, "..."], terms: Array) -> Array:
+    """`array.at[index].add(terms)` for indices known to be in bounds."""
+    return array.at[index].add(
+        terms, mode="promise_in_bounds", wrap_negative_indices=False
+    )
+
+
+def _block(array: Array, start: int, shape: tuple[int, ...]) -> Array:
+    rows = lax.slice_in_dim(array, start, start + math.prod(shape))
+    return rows.reshape(shape + array.shape[1:])
+
+
+def _complement_positions(
+    plan: Plan, batch: Batch
+) -> tuple[Int[Array, "count reach reach"], Bool[Array, "reach reach"]]:
+    """Where a batch's Schur complements lie in the store, and their upper triangle.
+
+    Positions in the padding or below the diagonal are in bounds but meaningless.
+    """
+    step = jnp.arange(batch.boundary.shape[1], dtype=jnp.int32)
+    columns = take(jnp.asarray(plan.columns), batch.run_start[..., None] + step)
+    positions = jnp.minimum(batch.row_start[..., None] + columns, plan.entries - 1)
+    return positions, step[:, None] <= step
+
+
+@jax.jit
+def eliminate(plan: Plan, values: Float[Array, " nnz"]) -> Panels:
+    """The Cholesky factor of the symmetric part of the matrix; NaN if there is none.
+
+    Each front factorises its pivots and subtracts their Schur complement straight
+    from its ancestors' panels, so no update waits in memory for its parent.
+    """
+    halves = jnp.where(plan.rows == plan.cols, values, values / 2)
+    store = add_at(jnp.zeros(plan.entries, values.dtype), plan.position, halves)
+    store = add_at(store, plan.spare, jnp.ones(plan.spare.shape, values.dtype))
+    panels = []
+    for batch in plan.batches:
+        panel = reduce_panels(_block(store, batch.first_entry, batch.shape))
+        inverse, coupling = panel[..., : batch.width], panel[..., batch.width :]
+        if batch.boundary.size:
+            positions, upper = _complement_positions(plan, batch)
+            update = jnp.where(upper, -matmul(coupling.mT, coupling), 0)
+            store = add_at(store, positions, update)
+        panels.append((inverse, coupling))
+    return tuple(panels)
+
+
+def _to_slots(plan: Plan, b: Float[Array, "n k"]) -> Float[Array, "slots k"]:
+    return add_at(jnp.zeros((plan.slots, b.shape[1]), b.dtype), plan.slot, b)
+
+
+def _backward(plan: Plan, panels: Panels, pieces: list[Array]) -> Float[Array, "n k"]:
+    k = pieces[0].shape[-1]
+    x = jnp.zeros((plan.slots, k), pieces[0].dtype)
+    steps = list(zip(plan.batches, panels, pieces, strict=True))
+    for batch, (inverse, coupling), y in reversed(steps):
+        if batch.boundary.size:
+            y = y - matmul(coupling, take(x, batch.boundary))
+        y = matmul(y.mT, inverse).mT
+        x = lax.dynamic_update_slice_in_dim(
+            x, lax.collapse(y, 0, 2), batch.first_slot, 0
+        )
+    return take(x, plan.slot)
+
+
+@jax.jit
+def substitute(
+    plan: Plan, panels: Panels, b: Float[Array, "n k"]
+) -> Float[Array, "n k"]:
+    """(UᵀU)⁻¹ b."""
+    x = _to_slots(plan, b)
+    pieces = []
+    for batch, (inverse, coupling) in zip(plan.batches, panels, strict=True):
+        y = _block(x, batch.first_slot, batch.shape[:2])
+        y = matmul(inverse, y)
+        if batch.boundary.size:
+            x = add_at(x, batch.boundary, -matmul(y.mT, coupling).mT)
+        pieces.append(y)
+    return _backward(plan, panels, pieces)
+
+
+@jax.jit
+def substitute_back(
+    plan: Plan, panels: Panels, z: Float[Array, "n k"]
+) -> Float[Array, "n k"]:
+    """U⁻¹ z, which turns white noise into draws with covariance (UᵀU)⁻¹."""
+    z = _to_slots(plan, z)
+    pieces = [_block(z, batch.first_slot, batch.shape[:2]) for batch in plan.batches]
+    return _backward(plan, panels, pieces)
+
+
+def _diagonals(blocks: Float[Array, "count w w"]) -> Float[Array, "count w"]:
+    flat = lax.collapse(blocks, 1)
+    return lax.slice_in_dim(flat, 0, None, stride=blocks.shape[-1] + 1, axis=1)
+
+
+@jax.jit
+def pivots(plan: Plan, panels: Panels) -> Float[Array, " n"]:
+    """The diagonal of U, by node."""
+    diagonals = [_diagonals(inverse).ravel() for inverse, _ in panels]
+    return 1 / take(jnp.concatenate(diagonals), plan.slot)
+
+
+@jax.jit
+def invert_selected(
+    plan: Plan, panels: Panels
+) -> tuple[Float[Array, " n"], Float[Array, " nnz"]]:
+    """The diagonal of Σ = (UᵀU)⁻¹, and its entries on the matrix's pattern.
+
+    Takahashi's recurrence, from the roots down. With G = U₁₁⁻¹U₁₂, a front has
+    Σ₁₂ = −G Σ₂₂ and Σ₁₁ = U₁₁⁻¹U₁₁⁻ᵀ − Σ₁₂ Gᵀ, and its ancestors hold all of Σ₂₂.
+    """
+    store = jnp.zeros(plan.entries, panels[0][0].dtype)
+    for batch, (inverse, coupling) in zip(
+        plan.batches[::-1], panels[::-1], strict=True
+    ):
+        panel = matmul(inverse.mT, inverse)
+        if batch.boundary.size:
+            # Padded columns of the gain are zero, and cancel what is read for them.
+            gain = matmul(inverse.mT, coupling)
+            positions, _ = _complement_positions(plan, batch)
+            cross = matmul(gain, mirror(take(store, positions)))
+            panel = jnp.concatenate([panel + matmul(cross, gain.mT), -cross], axis=-1)
+        store = lax.dynamic_update_slice_in_dim(
+            store, panel.ravel(), batch.first_entry, 0
+        )
+    return take(store, plan.diagonal), take(store, plan.position)

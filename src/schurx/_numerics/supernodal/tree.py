@@ -1,0 +1,176 @@
+"""Ordering, the elimination tree and its supernodes, from a pattern alone."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymetis
+import scipy.sparse as sp
+from jaxtyping import Int
+from scipy.sparse import csgraph
+
+Indices = Int[np.ndarray, "_"]
+
+# Up to this size one dense block compiles and runs faster than any tree.
+DENSE_SIZE = 128
+
+# Rough nanoseconds for a front's library calls, an entry of its panel, an entry of
+# its Schur complement and a multiply-add. They steer merging and batching only.
+CALL_COST, PANEL_COST, UPDATE_COST, FLOP_COST = 2000.0, 12.0, 3.0, 0.05
+
+
+class Fronts(NamedTuple):
+    """A tree of dense blocks. Children are numbered before their parents.
+
+    A front eliminates its `width` pivots together and leaves a Schur complement on
+    `reach` later nodes, its boundary.
+    """
+
+    of_node: Indices
+    parent: Indices  # -1 at a root
+    width: Indices
+    reach: Indices
+
+
+def front_cost(width: Any, reach: Any) -> Any:
+    """Estimated nanoseconds to eliminate one front."""
+    size = width + reach
+    return (
+        CALL_COST
+        + PANEL_COST * width * size
+        + UPDATE_COST * reach * reach
+        + FLOP_COST * width * (size * reach + width * width / 6)
+    )
+
+
+def find_fronts(n: int, rows: Indices, cols: Indices) -> Fronts:
+    """The fronts of a graph, given each edge once."""
+    if n <= DENSE_SIZE:
+        return Fronts(np.zeros(n, int), np.array([-1]), np.array([n]), np.array([0]))
+    rank = _nested_dissection(n, rows, cols)
+    parent = _elimination_tree(n, *_low_high(rank[rows], rank[cols]))
+    relabel, parent = _postorder(parent)
+    rank = relabel[rank]
+    reach = _column_counts(parent, *_low_high(rank[rows], rank[cols]))
+    fronts = _merge(_supernodes(parent, reach))
+    return fronts._replace(of_node=fronts.of_node[rank])
+
+
+def _low_high(a: Indices, b: Indices) -> tuple[Indices, Indices]:
+    return np.minimum(a, b), np.maximum(a, b)
+
+
+def _nested_dissection(n: int, rows: Indices, cols: Indices) -> Indices:
+    """Each node's place in METIS's ordering."""
+    half = sp.csr_array((np.ones(len(rows), bool), (rows, cols)), shape=(n, n))
+    graph = half + half.T
+    _, rank = pymetis.nested_dissection(
+        pymetis.CSRAdjacency(graph.indptr, graph.indices)
+    )
+    return np.asarray(rank, int)
+
+
+def _elimination_tree(n: int, low: Indices, high: Indices) -> Indices:
+    """Each node's parent, or n at a root, by Liu's algorithm (1986)."""
+    # Only edges that join two subtrees matter, and those are a minimum spanning
+    # forest under the weight `high`. That leaves fewer than n turns of the loop.
+    forest = csgraph.minimum_spanning_tree(sp.csr_array((high, (high, low)), (n, n)))
+    low, high = _low_high(*forest.nonzero())
+    order = np.argsort(high, kind="stable")
+    parent, ancestor = [n] * n, [n] * n
+    for node, top in zip(low[order].tolist(), high[order].tolist(), strict=True):
+        while (above := ancestor[node]) != n:
+            ancestor[node], node = top, above
+        parent[node] = ancestor[node] = top
+    return np.array(parent)
+
+
+def _postorder(parent: Indices) -> tuple[Indices, Indices]:
+    """New labels that make every subtree a range, and the parents under them."""
+    n = len(parent)
+    size = [1] * (n + 1)
+    offset = [0] * n
+    for node, above in enumerate(parent.tolist()):
+        offset[node] = size[above] - 1
+        size[above] += size[node]
+    label = sum_to_root(parent, np.array(offset)) + np.array(size[:n]) - 1
+    relabelled = np.empty(n, int)
+    relabelled[label] = np.append(label, n)[parent]
+    return label, relabelled
+
+
+def sum_to_root(parent: Indices, terms: Indices) -> Indices:
+    """Each node's term plus its ancestors', by pointer doubling. Roots point to n."""
+    n = len(parent)
+    above, total = np.append(parent, n), np.append(terms, 0)
+    while (above < n).any():
+        total, above = total + total[above], above[above]
+    return total[:n]
+
+
+def _range_max(values: Indices, start: Indices, stop: Indices) -> Indices:
+    """The largest of each non-empty `values[start:stop]`."""
+    level = np.frexp(stop - start)[1] - 1
+    result = np.empty(len(start), int)
+    for power in range(level.max(initial=-1) + 1):
+        span = 1 << power
+        chosen = np.flatnonzero(level == power)
+        result[chosen] = np.maximum(values[start[chosen]], values[stop[chosen] - span])
+        values = np.maximum(values[:-span], values[span:])
+    return result
+
+
+def _column_counts(parent: Indices, low: Indices, high: Indices) -> Indices:
+    """Entries below the diagonal in each column of the Cholesky factor.
+
+    Row i fills the tree paths from its entries up to i. Marking +1 at each entry and
+    -1 where successive paths meet turns the counts into sums over subtrees (Gilbert,
+    Ng and Peyton, 1994), so the cost does not depend on the fill.
+    """
+    n = len(parent)
+    high, low = np.divmod(np.sort(high * n + low), n)
+    follows = high[1:] == high[:-1]
+    # In postorder, a < b meet at the largest parent of a, ..., b - 1.
+    meetings = _range_max(parent, low[:-1][follows], low[1:][follows])
+    marks = np.bincount(low, minlength=n) - np.bincount(meetings, minlength=n)
+    marks -= np.bincount(high, minlength=n) > 0
+    counts = [*marks.tolist(), 0]
+    for node, above in enumerate(parent.tolist()):
+        counts[above] += counts[node]
+    return np.array(counts[:n])
+
+
+def _supernodes(parent: Indices, reach: Indices) -> Fronts:
+    """Join each run of columns that share one structure."""
+    n = len(parent)
+    joins_next = (parent[:-1] == np.arange(1, n)) & (reach[:-1] == reach[1:] + 1)
+    tops = np.flatnonzero(np.append(~joins_next, True))
+    of_node = np.append(0, np.cumsum(~joins_next))
+    above = np.append(of_node, -1)[parent[tops]]
+    return Fronts(of_node, above, np.bincount(of_node), reach[tops])
+
+
+def _merge(fronts: Fronts) -> Fronts:
+    """Absorb a child into its parent wherever the added zeros cost less than it."""
+    count = len(fronts.parent)
+    order = np.lexsort((-fronts.reach, fronts.parent))
+    order = order[fronts.parent[order] >= 0]
+    width, reach = fronts.width.tolist(), fronts.reach.tolist()
+    cost = front_cost(fronts.width, fronts.reach).tolist()
+    absorbed = np.zeros(count, bool)
+    for child, above in zip(order.tolist(), fronts.parent[order].tolist(), strict=True):
+        together = front_cost(width[child] + width[above], reach[above])
+        if together < cost[child] + cost[above]:
+            width[above] += width[child]
+            cost[above] = together
+            absorbed[child] = True
+    into = np.where(absorbed, fronts.parent, np.arange(count))
+    while absorbed[into].any():
+        into = into[into]
+    kept = np.flatnonzero(~absorbed)
+    label = np.append((np.cumsum(~absorbed) - 1)[into], -1)
+    return Fronts(
+        label[fronts.of_node],
+        label[fronts.parent[kept]],
+        np.array(width)[kept],
+        fronts.reach[kept],
+    )

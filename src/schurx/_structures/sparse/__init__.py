@@ -1,0 +1,7 @@
+"""Sparse matrices and fields on graphs."""
+
+from . import combine
+from .graph import graph_precision
+from .operator import Sparse
+
+__all__ = ["Sparse", "combine", "graph_precision"]
