@@ -16,12 +16,14 @@ from ._gaussian.updates import impute, log_evidence, observe
 from ._linalg.functions import diag, explain, factorize, inv, logdet, solve, trace
 from ._linalg.solver import StructuredSolver
 from ._structures.low_rank import LowRankUpdate
+from ._structures.sparse import Sparse, graph_precision
 
 __all__ = [
     "Factor",
     "LowRankUpdate",
     "Need",
     "Operator",
+    "Sparse",
     "StructuredSolver",
     "add_noise",
     "conditional",
@@ -32,6 +34,7 @@ __all__ = [
     "entropy",
     "explain",
     "factorize",
+    "graph_precision",
     "impute",
     "inv",
     "log_evidence",
