@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
+
+from .._numerics.fusion import call_fused_if_small
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +46,15 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     """
 
     def flagged(concrete: bool, *args: Any, **kwargs: Any) -> tuple[T, Any]:
-        result = function(*args, **kwargs)
+        arrays, static = eqx.partition((args, kwargs), eqx.is_array)
+
+        def on_arrays(arrays: Any) -> Any:
+            args, kwargs = eqx.combine(arrays, static)
+            found, rest = eqx.partition(function(*args, **kwargs), eqx.is_array)
+            return found, eqxi.Static(rest)
+
+        found, rest = call_fused_if_small(on_arrays, arrays)
+        result = eqx.combine(found, rest.value)
         leaves = filter(eqx.is_inexact_array, jax.tree.leaves(result))
         flags = [jnp.isnan(leaf).any() for leaf in leaves] if concrete else []
         return result, jnp.any(jnp.stack(flags)) if flags else False

@@ -1,7 +1,6 @@
 """The update of a prior that is small or dense, which is the Kalman step."""
 
-import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -19,10 +18,10 @@ from .._core.factor import (
     Vector,
 )
 from .._core.operator import Operator
-from .._core.refusal import is_traced, require
+from .._core.refusal import require
 from .._core.restriction import masked
 from .._numerics import cholesky, dense, roundoff
-from .._numerics.batching import as_one_kernel, rarely
+from .._numerics.batching import rarely
 from .._numerics.cholesky import Square
 from .._numerics.dense import SMALL, matmul
 from .._structures.dense import Dense
@@ -52,13 +51,12 @@ def _update(prior: Operator, evidence: Evidence) -> Update | None:
         evidence.size,
         evidence.seen,
     )
-    fused = max(m, n) <= SMALL and is_traced(arrays)
 
     def posterior() -> tuple[Vector, Operator]:
-        shift, cov, terms = (_fused_posterior if fused else _posterior)(*arrays)
+        shift, cov, terms = _step(*arrays, density=False)
         return shift, Dense(cov, terms, True)
 
-    return Update(posterior, lambda: (_fused_density if fused else _density)(*arrays))
+    return Update(posterior, lambda: _step(*arrays, density=True))
 
 
 def _step(
@@ -71,7 +69,7 @@ def _step(
     seen: Bool[Array, " m"],
     *,
     density: bool,
-) -> tuple[Vector, Square, Vector] | Scalar:
+) -> Any:
     """The shift, the covariance and its magnitude; or the log density of the data."""
     magnitude = lax.stop_gradient(Dense(prior, terms).magnitude())
     valid = _verify(prior, magnitude) * _verify(noise, Dense(noise).magnitude())
@@ -148,8 +146,3 @@ def _verify(cov: Square, magnitude: Vector) -> Scalar:
 def _log_density(white: Array, triangle: Square, constant: Scalar) -> Scalar:
     volume = jnp.sum(jnp.log(jnp.abs(dense.diagonal(triangle))))
     return -0.5 * (jnp.sum(white**2) + constant) - volume
-
-
-_posterior: Callable = functools.partial(_step, density=False)
-_density: Callable = functools.partial(_step, density=True)
-_fused_posterior, _fused_density = as_one_kernel(_posterior), as_one_kernel(_density)

@@ -1,14 +1,12 @@
-"""Control over how work is grouped: chunks, rare branches and single kernels."""
+"""Control over how work is grouped: chunks and rare branches."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
-from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool, Int
 
 T = TypeVar("T")
@@ -43,32 +41,3 @@ def rarely(
     if not isinstance(needed, jax.core.Tracer):
         return careful() if needed else quick()
     return lax.cond(eqxi.unvmap_any(needed), careful, quick)
-
-
-def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
-    """Ask XLA's CPU backend to compile a small function of arrays as one kernel.
-
-    Launching each fused operation apart costs ten times the arithmetic of a Kalman
-    step. Such a kernel can hold no scatter, sort or LAPACK call. Batching and
-    differentiation may add those, so both go back to the ordinary function.
-    """
-    plain = jax.jit(function)
-
-    def marked(*args: Any) -> T:
-        return set_xla_metadata(
-            plain(*args), xla_cpu_small_call="true", inlineable="false"
-        )
-
-    @custom_vmap
-    def unbatched(*args: Any) -> T:
-        return lax.platform_dependent(*args, cpu=marked, default=plain)
-
-    @unbatched.def_vmap
-    def batched(size: int, is_batched: list, *args: Any) -> tuple:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
-        result = jax.vmap(plain, axes, axis_size=size)(*args)
-        return result, jax.tree.map(lambda _: True, result)
-
-    fused = jax.custom_jvp(lambda *args: unbatched(*args))
-    fused.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return fused

@@ -1,0 +1,96 @@
+"""Small programs as single CPU kernels.
+
+XLA launches each fused operation on its own, and for small blocks the launches cost
+ten times the arithmetic. It can emit a whole call as one kernel instead, as it does for
+tiny loops. That is no public promise, and XLA aborts on a call that it cannot emit, so
+we ask only on releases that we test and for programs of known, plain operations.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from .dense import SMALL
+
+T = TypeVar("T")
+
+_NEWEST_TESTED = (0, 12)
+# XLA hands larger arrays to threads and libraries, which such a kernel cannot call.
+_MOST_ENTRIES = 1024
+_PLAIN_PRIMITIVES = frozenset(
+    """abs add and broadcast_in_dim concatenate cond convert_element_type copy
+    custom_jvp_call custom_linear_solve div dynamic_slice dynamic_update_slice eq gather
+    ge gt integer_pow iota is_finite jit le log lt max min mul ne neg not or pad pow
+    reduce_and reduce_max reduce_min reduce_or reduce_sum reshape rev rsqrt select_n slice
+    split sqrt square squeeze stack stop_gradient sub transpose unstack unvmap_any
+    while""".split()  # noqa: SIM905
+)
+
+
+def _is_plain(jaxpr: Jaxpr) -> bool:
+    return all(
+        equation.primitive.name in _PLAIN_PRIMITIVES
+        and all(variable.aval.size <= _MOST_ENTRIES for variable in equation.outvars)
+        and all(map(_is_plain, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _sizes(args: Any) -> list[int]:
+    return [size for leaf in jax.tree.leaves(args) for size in jnp.shape(leaf)]
+
+
+def call_fused_if_small(function: Callable[..., T], *args: Any) -> T:
+    small = max(_sizes(args), default=0) <= SMALL
+    return (as_one_kernel(function) if small else function)(*args)
+
+
+def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
+    """Run a function of arrays as one kernel where that is safe.
+
+    Batches and derivatives use the ordinary function, and are compiled as usual.
+    """
+    compiled = jax.jit(function)
+    fused = jax.custom_jvp(lambda *args: _kernel(compiled)(*args))
+    fused.defjvp(lambda primals, tangents: jax.jvp(compiled, primals, tangents))
+
+    def call(*args: Any) -> T:
+        safe = (
+            jax.__version_info__[:2] <= _NEWEST_TESTED
+            and jax.default_backend() == "cpu"
+            and jax.device_count() == 1
+            and all(_sizes(args))
+            and _is_plain(compiled.trace(*args).jaxpr.jaxpr)
+        )
+        return (fused if safe else compiled)(*args)
+
+    return call
+
+
+def _kernel(function: Callable[..., T]) -> Callable[..., T]:
+    def body(*args: Any) -> T:
+        # XLA aborts on a kernel with an unused argument, so each result reads them all.
+        corners = [jnp.ravel(leaf)[0].astype(float) for leaf in jax.tree.leaves(args)]
+        total = sum(corners, jnp.zeros(()))
+        never = (total > 0) & (total < 0)
+        result = function(*args)
+        return jax.tree.map(lambda x: lax.select(never, jnp.zeros_like(x), x), result)
+
+    @custom_vmap
+    def marked(*args: Any) -> T:
+        result = jax.jit(body)(*args)
+        return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+
+    @marked.def_vmap
+    def batched(size: int, is_batched: list, *args: Any) -> tuple:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+        result = jax.vmap(function, axes, axis_size=size)(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return marked
