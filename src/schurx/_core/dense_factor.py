@@ -1,5 +1,7 @@
 """Factors of dense matrices, which every operator can fall back on."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -20,6 +22,7 @@ from .factor import (
     Vector,
 )
 from .refusal import require
+from .selection import Selection
 
 SINGULAR = "The matrix is singular, or it holds NaN or infinity."
 
@@ -34,13 +37,25 @@ class CholeskyFactor(Factor):
     valid: Scalar
 
     @classmethod
-    def of(cls, matrix: Square, magnitude: Vector, need: Need) -> "CholeskyFactor":
-        """Factor the lower triangle. The caller answers for symmetry."""
+    def of(
+        cls,
+        matrix: Square,
+        magnitude: Vector,
+        need: Need,
+        rebuild: Callable[[], Square] | None = None,
+    ) -> "CholeskyFactor":
+        """Factor one triangle. The caller answers for symmetry.
+
+        `rebuild` computes `matrix` again, which is cheaper than keeping a large one.
+        """
         fixed, magnitude = lax.stop_gradient((matrix, magnitude))
         if need is Need.SEMIDEFINITE:
-            lower, jitter, found = cholesky.jittered(fixed, magnitude)
+            lower, jitter, found = cholesky.jittered(
+                rebuild or (lambda: fixed), magnitude
+            )
             # The jitter has no scale to go by when the whole diagonal is zero.
-            found &= jnp.any(magnitude > 0) | jnp.all(fixed == 0)
+            least = jnp.all(jitter <= 8 * roundoff.epsilon(matrix.dtype))
+            found &= jnp.any(magnitude > 0) | least
             valid = require(found, NOT_SEMIDEFINITE)
         else:
             lower, jitter = dense.cholesky(fixed), jnp.zeros_like(magnitude)
@@ -163,12 +178,24 @@ def _power_of_two(x: Array) -> Array:
     return jnp.ldexp(jnp.ones_like(x), jnp.frexp(x)[1])
 
 
+def verify_symmetric(matrix: Square, scale: Vector, rows: Selection) -> Scalar:
+    """Refuse unless the rows mirror their columns, in time linear in their size."""
+    matrix, scale = lax.stop_gradient((matrix, scale))
+    if len(matrix) > dense.LARGE and 16 * len(rows) > len(matrix):
+        marked = rows.spread(jnp.ones(len(rows), matrix.dtype))
+        return require(roundoff.seems_symmetric(matrix, scale, marked), NOT_SYMMETRIC)
+    mirror = rows.take(matrix, axis=1).T
+    symmetric = roundoff.is_symmetric(
+        rows.take(matrix), mirror, rows.take(scale), scale
+    )
+    return require(symmetric, NOT_SYMMETRIC)
+
+
 def symmetric_factor(matrix: Square, magnitude: Vector, need: Need) -> CholeskyFactor:
     """The Cholesky factor of a matrix whose symmetry has yet to be checked."""
     scale = magnitude
     if need is Need.SEMIDEFINITE:
         # Variances that cancelled to noise say nothing about the size of their row.
         scale = magnitude + roundoff.noise_floor(magnitude)
-    symmetric = roundoff.is_symmetric(matrix, matrix.T, scale, scale)
-    valid = require(symmetric, NOT_SYMMETRIC)
+    valid = verify_symmetric(matrix, scale, Selection(None, len(matrix)))
     return CholeskyFactor.of(matrix, magnitude, need).guarded(valid)

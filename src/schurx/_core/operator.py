@@ -16,7 +16,7 @@ from .._numerics import roundoff
 from .._numerics.batching import map_chunks
 from .dense_factor import LUFactor, symmetric_factor
 from .factor import NOT_SYMMETRIC, Columns, Factor, Need, Scalar, Vector
-from .refusal import refuse_large_dense, require
+from .refusal import checked, refuse_large_dense, require
 from .selection import Mask, Selection
 
 NEGATIVE_VARIANCE = (
@@ -89,9 +89,11 @@ class Operator(lx.AbstractLinearOperator):
 
         return map_chunks(chunk, columns.indices(), max(self.shape)).T
 
+    @checked
     def as_matrix(self) -> Float[Array, "m n"]:
         """The dense matrix, whatever its size."""
-        return self.block(*(Selection(None, size) for size in self.shape))
+        rows, columns = (Selection(None, size) for size in self.shape)
+        return self.block(rows, rows if len(rows) == len(columns) else columns)
 
     def densified(self) -> Float[Array, "m n"]:
         """The dense matrix for a fallback, which is refused past 8 GiB."""
@@ -198,13 +200,18 @@ class Operator(lx.AbstractLinearOperator):
             )
         dtype = jnp.result_type(self.dtype, vector)
         operator = self if dtype == self.dtype else self.astype(dtype)
-        return operator.matmul(vector.astype(dtype)[:, None])[:, 0]
+        return _product(operator, vector.astype(dtype))
 
     def in_structure(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape[1:], self.dtype)
 
     def out_structure(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape[:1], self.dtype)
+
+
+@eqx.filter_jit
+def _product(operator: Operator, vector: Vector) -> Float[Array, " m"]:
+    return operator.matmul(vector[:, None])[:, 0]
 
 
 def clip_variance(variances: Vector, magnitude: Vector) -> Vector:

@@ -23,15 +23,16 @@ from .._core.inputs import (
     complement,
 )
 from .._core.operator import Operator, clip_variance
-from .._core.refusal import checked, require_finite
+from .._core.refusal import checked, is_traced, require_finite
 from .._core.restriction import principal, submatrix
 from .._core.selection import Selection
-from .._numerics import dense, roundoff
+from .._numerics import dense, roundoff, scalars
+from .._numerics.batching import rarely, specialized
 from .._structures.dense import Dense
 from .._structures.factorized import Factorized, unwrapped
 from .._structures.inverse import Inverse
 from .._structures.low_rank import LowRankUpdate
-from .._structures.posterior import Posterior, posterior_of
+from .._structures.posterior import Formed, Posterior, posterior_of
 
 
 def conditional(
@@ -72,9 +73,46 @@ def _conditional(
     values: Array,
     valid: Scalar | float,
 ) -> tuple[Array, Operator]:
+    cov = unwrapped(cov)
+    if not isinstance(cov, Dense) or not 0 < len(seen) < len(loc) <= dense.SMALL:
+        return _lazy_conditional(loc, cov, seen, free, values, valid)
+    small = specialized(_small, member=_small_in_batch) if is_traced(loc) else _small
+    mean, block = small(loc, cov, seen, free, values)
+    return valid * mean, Formed(valid * block.matrix, block.terms, True)
+
+
+def _small(
+    loc: Vector, cov: Dense, seen: Selection, free: Selection, values: Array
+) -> tuple[Array, Formed]:
+    """A small covariance is less to hold than the parts of its lazy form."""
+    mean, lazy = _lazy_conditional(loc, cov, seen, free, values, 1.0)
+    assert isinstance(lazy, Posterior)
+    block = lazy.formed(Selection(None, len(free)))
+    return mean, Formed(lazy.scale * block.matrix, block.terms, True)
+
+
+def _small_in_batch(
+    loc: Vector, cov: Dense, seen: Selection, free: Selection, values: Array
+) -> tuple[Array, Formed]:
+    if cov.terms is not None:
+        return _small(loc, cov, seen, free, values)
+    order = jnp.concatenate([seen.indices(), free.indices()])
+    mean, block, terms, healthy = scalars.condition(loc, cov.matrix, order, values)
+    quick = mean, Formed(block, terms, True)
+    return rarely(~healthy, lambda: _small(loc, cov, seen, free, values), lambda: quick)
+
+
+def _lazy_conditional(
+    loc: Vector,
+    cov: Operator,
+    seen: Selection,
+    free: Selection,
+    values: Array,
+    valid: Scalar | float,
+) -> tuple[Array, Operator]:
     valid *= require_finite(values, "obs_values", "For gaps, use `impute`.")
     valid *= require_finite(loc, "loc")
-    expected, cov = seen.take(loc), unwrapped(cov)
+    expected = seen.take(loc)
     residual = values - expected
     size = jnp.abs(values) + jnp.abs(expected)
     evidence = Evidence(Picker(seen, cov.dtype), residual, size, None)

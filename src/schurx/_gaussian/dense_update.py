@@ -73,6 +73,7 @@ def _step(
     """The shift, the covariance and its magnitude; or the log density of the data."""
     magnitude = lax.stop_gradient(Dense(prior, terms).magnitude())
     valid = _verify(prior, magnitude) * _verify(noise, Dense(noise).magnitude())
+    prior, noise = map(cholesky.with_symmetric_tangent, (prior, noise))
     design = jnp.where(seen[:, None], design, 0)
     cross = matmul(design, prior)
     innovation = matmul(cross, design.T) + noise

@@ -59,7 +59,7 @@ def _in_weight_space(prior: Operator, evidence: Evidence) -> Update | None:
     )
     weight, pullback = noise_weight(noise, evidence.mask), design.transpose()
     information = congruence(pullback, weight).densified()
-    cov = prior.densified()
+    cov = cholesky.with_symmetric_tangent(prior.densified())
     valid = Dense(cov).verify_symmetric()
     valid *= require(cholesky.is_semidefinite(cov, prior.magnitude()), NOT_SEMIDEFINITE)
     one = jnp.ones((), cov.dtype)

@@ -4,6 +4,8 @@ The factor is computed once, frozen. Each rule below takes the live matrix besid
 and is written in terms of the others, so derivatives of every order are right.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +13,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from . import dense
+from .batching import rarely
 from .roundoff import epsilon, leeway, noise_floor, positive_or_one, probe
 
 Square = Float[Array, "n n"]
+Jittered = tuple[Square, Float[Array, " n"], Bool[Array, ""]]
 
 
 def is_definite(lower: Square, magnitude: Float[Array, " n"]) -> Bool[Array, ""]:
@@ -37,38 +41,43 @@ def is_semidefinite(matrix: Square, magnitude: Float[Array, " n"]) -> Bool[Array
     return jnp.all(dense.diagonal(dense.cholesky(shifted)) > 0) | jnp.all(matrix == 0)
 
 
-@jax.jit
-def jittered(
-    matrix: Square, magnitude: Float[Array, " n"]
-) -> tuple[Square, Float[Array, " n"], Bool[Array, ""]]:
-    """Factor `matrix + diag(jitter)` with the least jitter that makes it definite.
+def jittered(build: Callable[[], Square], magnitude: Float[Array, " n"]) -> Jittered:
+    """Factor `build() + diag(jitter)` with the least jitter that makes it definite.
 
     The first try adds nothing, so healthy input, batched or not, pays for one
     factorisation. Returns the factor, the jitter and whether any rung was enough.
     """
-    matrix, magnitude = lax.stop_gradient((matrix, magnitude))
+    # A matrix of zeros has no scale of its own, and any will do.
+    magnitude = positive_or_one(lax.stop_gradient(magnitude))
+
+    def climb() -> Jittered:
+        return _climb(lax.stop_gradient(build()), magnitude)
+
+    if len(magnitude) <= dense.LARGE:
+        return climb()
+    # Building a large matrix again if need be lets the first try overwrite it.
+    lower = dense.cholesky(lax.stop_gradient(build()))
+    healthy = is_definite(lower, magnitude)
+    return rarely(~healthy, climb, lambda: (lower, jnp.zeros_like(magnitude), healthy))
+
+
+@jax.jit
+def _climb(matrix: Square, magnitude: Float[Array, " n"]) -> Jittered:
     first, limit = 8 * epsilon(matrix.dtype), leeway(matrix.dtype)
     rungs = int(np.ceil(np.log(limit / first) / np.log(8))) + 2
-    # A matrix of zeros has no scale of its own, and any will do.
-    magnitude = positive_or_one(magnitude)
-
-    def jitter_at(rung: Array) -> Array:
-        level = jnp.minimum(first / 8 * 8 ** rung.astype(matrix.dtype), limit)
-        # The last rung is for variances that cancelled to noise before we saw them.
-        floor = jnp.where(rung == rungs, noise_floor(magnitude), 0)
-        return jnp.where(rung == 0, 0, level * (magnitude + floor))
+    levels = np.minimum(first * 8.0 ** np.arange(-1, rungs), limit).astype(matrix.dtype)
+    levels[0] = 0
 
     def attempt(state: tuple) -> tuple:
-        rung = state[0] + 1
-        lower = dense.cholesky(dense.add_diagonal(matrix, jitter_at(rung)))
-        return rung, lower, is_definite(lower, magnitude)
+        rung = state[0]
+        # The last rung is for variances that cancelled to noise before we saw them.
+        floor = jnp.where(rung == rungs, noise_floor(magnitude), 0)
+        jitter = lax.dynamic_index_in_dim(levels, rung) * (magnitude + floor)
+        lower = dense.cholesky(dense.add_diagonal(matrix, jitter))
+        return rung + 1, lower, jitter, is_definite(lower, magnitude)
 
-    rung, lower, found = lax.while_loop(
-        lambda state: ~state[2] & (state[0] < rungs),
-        attempt,
-        (jnp.int32(-1), jnp.zeros_like(matrix), jnp.bool_(False)),
-    )
-    return lower, jitter_at(rung), found
+    start = jnp.uint32(0), matrix, magnitude, jnp.bool_(False)
+    return lax.while_loop(lambda s: ~s[3] & (s[0] <= rungs), attempt, start)[1:]
 
 
 @jax.custom_jvp
@@ -92,7 +101,7 @@ def solve(
 ) -> Float[Array, "n k"]:
     """`matrix⁻¹ rhs`, with a derivative that costs two more solves."""
     return lax.custom_linear_solve(
-        lambda x: dense.matmul(matrix, x),
+        lambda x: dense.matmul(with_symmetric_tangent(matrix), x),
         rhs,
         lambda _, b: dense.solve_cholesky(lower, b),
         symmetric=True,

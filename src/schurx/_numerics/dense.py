@@ -4,14 +4,17 @@ A LAPACK call costs more than all the arithmetic in a small block, and `vmap` ma
 call for each member. Up to `SMALL` rows these functions unroll into plain array code.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 SMALL = 8
-# Triangular recursions stop here, where LAPACK is as quick as splitting again.
-_LEAF = 256
+# Past this many rows, a pass over memory costs more than the code to avoid it.
+LARGE = 256
+# From JAX 0.12 a large triangular solve takes three times as long as its products.
+_SLOW_LAPACK = jax.__version_info__ >= (0, 12)
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
@@ -35,10 +38,11 @@ def add_diagonal(a: Float[Array, "n n"], d: Float[Array, "#n"]) -> Float[Array, 
 
 
 def cholesky(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """The lower factor of the lower triangle. It holds NaN unless `a` is definite."""
+    """The lower factor of a symmetric matrix. It holds NaN unless `a` is definite."""
     n = len(a)
     if n > SMALL:
-        return lax.linalg.cholesky(a, symmetrize_input=False)
+        # The transpose of a row-major matrix is already in LAPACK's layout.
+        return lax.linalg.cholesky(a.T, symmetrize_input=False)
     columns = []
     for j in range(n):
         column = jnp.where(np.arange(n)[:, None] >= j, a[:, j : j + 1], 0)
@@ -53,6 +57,8 @@ def solve_lower(
 ) -> Float[Array, "n k"]:
     """`L⁻¹ rhs`, or `L⁻ᵀ rhs`."""
     n = len(lower)
+    if min(rhs.shape) > LARGE:
+        return _solve_rows(lower, rhs.T, transpose).T
     if n > SMALL:
         return lax.linalg.triangular_solve(
             lower, rhs, left_side=True, lower=True, transpose_a=transpose
@@ -67,6 +73,26 @@ def solve_lower(
     return jnp.concatenate([rows[j] for j in range(n)]) if n else rhs
 
 
+def _solve_rows(
+    lower: Float[Array, "n n"], rows: Float[Array, "k n"], transpose: bool
+) -> Float[Array, "k n"]:
+    """The transposed system, which is the faster way round for many columns."""
+    n = len(lower)
+    if n <= LARGE or not _SLOW_LAPACK:
+        return lax.linalg.triangular_solve(
+            lower, rows, left_side=False, lower=True, transpose_a=not transpose
+        )
+    h = n // 2
+    top, corner, bottom = lower[:h, :h], lower[h:, :h], lower[h:, h:]
+    if transpose:
+        right = _solve_rows(bottom, rows[:, h:], transpose)
+        left = _solve_rows(top, rows[:, :h] - matmul(right, corner), transpose)
+    else:
+        left = _solve_rows(top, rows[:, :h], transpose)
+        right = _solve_rows(bottom, rows[:, h:] - matmul(left, corner.T), transpose)
+    return jnp.concatenate([left, right], axis=1)
+
+
 def solve_cholesky(
     lower: Float[Array, "n n"], rhs: Float[Array, "n k"]
 ) -> Float[Array, "n k"]:
@@ -74,31 +100,18 @@ def solve_cholesky(
     return solve_lower(lower, solve_lower(lower, rhs), transpose=True)
 
 
-def invert_lower(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """`L⁻¹` by halves, which skips most products with zero."""
-    n = len(lower)
-    if n <= _LEAF:
-        return solve_lower(lower, jnp.eye(n, dtype=lower.dtype))
-    h = n // 2
-    top, bottom = invert_lower(lower[:h, :h]), invert_lower(lower[h:, h:])
-    corner = -matmul(bottom, matmul(lower[h:, :h], top))
-    return jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])
-
-
 def invert_cholesky(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """`(L Lᵀ)⁻¹`."""
-    return _lower_gram(invert_lower(lower))
-
-
-def _lower_gram(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """`(L Lᵀ)⁻¹` by blocks, in a third of the work of solving against the identity."""
     n = len(lower)
-    if n <= _LEAF:
-        return matmul(lower.T, lower)
+    if n <= LARGE:
+        inverse = solve_lower(lower, jnp.eye(n, dtype=lower.dtype))
+        return matmul(inverse.T, inverse)
     h = n // 2
-    corner, bottom = lower[h:, :h], lower[h:, h:]
-    top = _lower_gram(lower[:h, :h]) + matmul(corner.T, corner)
-    side = matmul(bottom.T, corner)
-    return jnp.block([[top, side.T], [side, _lower_gram(bottom)]])
+    bottom = invert_cholesky(lower[h:, h:])
+    coupling = solve_lower(lower[:h, :h], lower[h:, :h].T, transpose=True)
+    side = matmul(coupling, bottom)
+    top = invert_cholesky(lower[:h, :h]) + matmul(side, coupling.T)
+    return jnp.block([[top, -side], [-side.T, bottom]])
 
 
 def orthonormalize(
@@ -123,7 +136,7 @@ def triangular_solve_norm(
 ) -> Float[Array, ""]:
     """`‖L⁻¹ rhs‖²` for a lower triangular `rhs`, skipping its zeros."""
     n = len(lower)
-    width = max(_LEAF, -(-n // 6))
+    width = max(LARGE, -(-n // 6))
     total = jnp.zeros((), lower.dtype)
     for j in range(0, n, width):
         total += jnp.sum(solve_lower(lower[j:, j:], rhs[j:, j : j + width]) ** 2)

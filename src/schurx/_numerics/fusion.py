@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from .batching import specialized
 from .dense import SMALL
 
 T = TypeVar("T")
@@ -24,12 +24,14 @@ _NEWEST_TESTED = (0, 12)
 # XLA hands larger arrays to threads and libraries, which such a kernel cannot call.
 _MOST_ENTRIES = 1024
 _PLAIN_PRIMITIVES = frozenset(
-    """abs add and broadcast_in_dim concatenate cond convert_element_type copy
-    custom_jvp_call custom_linear_solve div dynamic_slice dynamic_update_slice eq gather
-    ge gt integer_pow iota is_finite jit le log lt max min mul ne neg not or pad pow
-    reduce_and reduce_max reduce_min reduce_or reduce_sum reshape rev rsqrt select_n slice
-    split sqrt square squeeze stack stop_gradient sub transpose unstack unvmap_any
-    while""".split()  # noqa: SIM905
+    """
+    abs add and broadcast_in_dim concatenate cond convert_element_type copy
+    custom_jvp_call custom_linear_solve custom_vmap_call div dynamic_slice
+    dynamic_update_slice eq gather ge gt integer_pow iota is_finite jit le log lt max
+    min mul ne neg not or pad pow reduce_and reduce_max reduce_min reduce_or
+    reduce_sum reshape rev rsqrt select_n slice split sqrt square squeeze stack
+    stop_gradient sub transpose unstack unvmap_any while
+    """.split()  # noqa: SIM905
 )
 
 
@@ -57,8 +59,7 @@ def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
     Batches and derivatives use the ordinary function, and are compiled as usual.
     """
     compiled = jax.jit(function)
-    fused = jax.custom_jvp(lambda *args: _kernel(compiled)(*args))
-    fused.defjvp(lambda primals, tangents: jax.jvp(compiled, primals, tangents))
+    fused = specialized(compiled, single=_kernel(compiled))
 
     def call(*args: Any) -> T:
         safe = (
@@ -82,15 +83,8 @@ def _kernel(function: Callable[..., T]) -> Callable[..., T]:
         result = function(*args)
         return jax.tree.map(lambda x: lax.select(never, jnp.zeros_like(x), x), result)
 
-    @custom_vmap
     def marked(*args: Any) -> T:
         result = jax.jit(body)(*args)
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
-
-    @marked.def_vmap
-    def batched(size: int, is_batched: list, *args: Any) -> tuple:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
-        result = jax.vmap(function, axes, axis_size=size)(*args)
-        return result, jax.tree.map(lambda _: True, result)
 
     return marked

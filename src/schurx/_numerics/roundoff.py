@@ -55,6 +55,19 @@ def is_symmetric(
     return jnp.all(jnp.abs(rows - mirror) <= bound)
 
 
+def seems_symmetric(
+    matrix: Float[Array, "n n"], magnitude: Float[Array, " n"], rows: Array | float
+) -> Bool[Array, ""]:
+    """`is_symmetric` for the rows marked 1, from two products and no n × n array."""
+    n, unit = len(matrix), jnp.sqrt(positive_or_one(magnitude))
+    wave = probe(n, matrix.dtype)[:, 0]
+    vector = rows * (wave + jnp.sign(wave)) / unit
+    gap = jnp.matmul(matrix, vector, precision="highest")
+    gap -= jnp.matmul(vector, matrix, precision="highest")
+    rounding = max(1e-6 * n**0.5, 4 * n * epsilon(matrix.dtype))
+    return jnp.all(jnp.abs(gap) <= max(leeway(matrix.dtype), rounding) * unit)
+
+
 def is_consistent(
     misfit: Float[Array, " m"],
     residual: Float[Array, " m"],

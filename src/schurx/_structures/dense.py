@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core import rules
-from .._core.dense_factor import symmetric_factor
-from .._core.factor import NOT_SYMMETRIC, Columns, Factor, Need, Scalar, Vector
+from .._core.dense_factor import symmetric_factor, verify_symmetric
+from .._core.factor import Columns, Factor, Need, Scalar, Vector
 from .._core.inputs import as_array, convert
 from .._core.operator import Operator
-from .._core.refusal import is_traced, refuse_large_dense, require
+from .._core.refusal import refuse_large_dense
 from .._core.selection import Mask, Selection
 from .._numerics import dense, roundoff
 from .._numerics.cholesky import with_symmetric_tangent
@@ -42,8 +42,11 @@ class Dense(Operator):
     def semidefinite(self) -> bool:
         return self.declared
 
+    def _entries(self) -> Float[Array, "m n"]:
+        return with_symmetric_tangent(self.matrix) if self.declared else self.matrix
+
     def matmul(self, x: Columns) -> Float[Array, "m k"]:
-        return dense.matmul(self.matrix, x)
+        return dense.matmul(self._entries(), x)
 
     def transpose(self) -> Operator:
         return Dense(self.matrix.T, self.terms, self.declared)
@@ -63,7 +66,7 @@ class Dense(Operator):
         return roundoff.magnitude_of(self.diagonal())
 
     def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
-        return columns.take(rows.take(self.matrix), axis=1)
+        return columns.take(rows.take(self._entries()), axis=1)
 
     def submatrix(self, rows: Selection, columns: Selection) -> Operator:
         if rows is not columns:
@@ -81,20 +84,14 @@ class Dense(Operator):
         return Dense(scalar * self.matrix, terms)
 
     def promised(self) -> Operator:
-        traced = is_traced(self.matrix) and not self.declared
-        matrix = with_symmetric_tangent(self.matrix) if traced else self.matrix
-        return Dense(matrix, self.terms, True)
+        return self if self.declared else Dense(self.matrix, self.terms, True)
 
     def verify_symmetric(self, rows: Selection | None = None) -> Scalar:
         scale = self.magnitude()
         if rows is None:
             rows = Selection(None, self.shape[0])
             scale += roundoff.noise_floor(scale)
-        mirror = rows.take(self.matrix, axis=1).T
-        symmetric = roundoff.is_symmetric(
-            rows.take(self.matrix), mirror, rows.take(scale), scale
-        )
-        return require(symmetric, NOT_SYMMETRIC)
+        return verify_symmetric(self.matrix, scale, rows)
 
     def stored_factor(self) -> Factor:
         return self.factor(Need.SEMIDEFINITE)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import rules
 from .._core.algebra import Picker, add, congruence
+from .._core.dense_factor import CholeskyFactor
 from .._core.evidence import Evidence, Update
 from .._core.factor import NOT_SEMIDEFINITE, Columns, Factor, Need, Scalar, Vector
 from .._core.operator import Operator, clip_variance
@@ -26,6 +27,15 @@ TOO_VAGUE = (
     "The prior is so much wider than the noise that rounding loses the noise. Give "
     "the prior as a precision, `inv(Q)`, or use float64."
 )
+
+
+class Formed(Dense):
+    """A stored posterior. Like a lazy one, it checks its variances when it is read."""
+
+    @checked
+    def as_matrix(self) -> Float[Array, "n n"]:
+        change = self.variance() - self.diagonal()
+        return dense.add_diagonal(self.matrix + 0 * jnp.sum(change), change)
 
 
 class Posterior(Operator):
@@ -62,7 +72,7 @@ class Posterior(Operator):
     def cross(self, variables: Selection) -> Float[Array, "m k"]:
         """`H K[:, variables]`."""
         if isinstance(self.design, Picker):
-            return self._seen(self.prior.block(self.design.selection, variables))
+            return self._seen(self.prior.block(variables, self.design.selection).T)
         everything = Selection(None, self.keep.size)
         if self.design.shape[0] < len(variables):
             pulled = self.prior.matmul(self.design.transpose().as_matrix())
@@ -71,9 +81,13 @@ class Posterior(Operator):
 
     def push(self, weights: Float[Array, "m k"]) -> Columns:
         """`K[keep] Hᵀ weights`."""
-        if isinstance(self.design, Picker):
-            rows = submatrix(self.prior, self.design.selection, self.keep)
-            return rows.transpose().matmul(weights)
+        # Gathering much of a dense matrix costs more than multiplying by all of it.
+        gather = not isinstance(self.prior, Dense) or 16 * len(weights) < self.keep.size
+        if isinstance(self.design, Picker) and (
+            gather or self.keep.size <= dense.LARGE
+        ):
+            rows = submatrix(self.prior, self.keep, self.design.selection)
+            return rows.matmul(weights)
         return self.keep.take(
             self.prior.matmul(self.design.transpose().matmul(weights))
         )
@@ -111,16 +125,14 @@ class Posterior(Operator):
             solved = self.innovation.solve(self.cross(columns))
             explained = dense.matmul(self.cross(rows).T, solved)
             return self.scale * (self.prior.block(rows, columns) - explained)
+        return self.scale * self.formed(rows).as_matrix()
+
+    def formed(self, rows: Selection) -> "Formed":
+        """A principal block, before `scale`."""
         rows = rows.within(self.keep)
         prior = dense.symmetrize(self.prior.block(rows, rows))
         block = prior - self.innovation.gram(self.cross(rows))
-        variances = dense.diagonal(block)
-        clipped = clip_variance(variances, rows.take(self.prior.magnitude()))
-        valid = require(~jnp.isnan(clipped), NOT_SEMIDEFINITE)
-        return valid * self.scale * dense.add_diagonal(block, clipped - variances)
-
-    def as_matrix(self) -> Float[Array, "n n"]:
-        return _whole_block(self)
+        return Formed(block, rows.take(self.prior.magnitude()), True)
 
     def submatrix(self, rows: Selection, columns: Selection) -> Operator | None:
         if rows is not columns:
@@ -153,12 +165,6 @@ class Posterior(Operator):
         if self._uses_prior_factor():
             return f"{lazy}; solves use the prior's ({self.prior.plan()})"
         return f"{lazy}; solves are a {super().plan()}"
-
-
-@checked
-def _whole_block(posterior: Posterior) -> Float[Array, "n n"]:
-    everything = Selection(None, posterior.shape[0])
-    return posterior.block(everything, everything)
 
 
 class PosteriorFactor(Factor):
@@ -201,7 +207,17 @@ def posterior_of(
     """The shift of the mean and the covariance, of `keep` or of every variable."""
     valid = prior.verify_symmetric(evidence.selection)
     innovation = innovation_cov(prior, evidence)
-    factor = innovation.factor(Need.SEMIDEFINITE)
+    factor: Factor
+    if isinstance(innovation, Dense) and evidence.noise is None:
+        # Its symmetry is the prior's, so a second pass over it would be wasted.
+        factor = CholeskyFactor.of(
+            innovation.matrix,
+            innovation.magnitude(),
+            Need.SEMIDEFINITE,
+            lambda: innovation_cov(prior, evidence).as_matrix(),
+        )
+    else:
+        factor = innovation.factor(Need.SEMIDEFINITE)
     weights = factor.solve(evidence.residual[:, None])
     valid *= factor.verify_fit(evidence.residual, weights[:, 0], evidence.size)
     if evidence.noise is not None:

@@ -212,7 +212,7 @@ def _verify_capacitance(core: Core, gram: Core, shrink: Core, need: Need) -> Sca
         terms = dense.add_diagonal(matmul(jnp.abs(core), jnp.abs(gram)), one)
         growth = jnp.sum(jnp.abs(shrink) * terms.T, axis=1)
         return require(growth < 0.25 / roundoff.epsilon(core.dtype), SINGULAR)
-    root = cholesky.jittered(gram, dense.diagonal(gram))[0]
+    root = cholesky.jittered(lambda: gram, dense.diagonal(gram))[0]
     root *= dense.diagonal(gram)[:, None] > 0
     inner = dense.add_diagonal(matmul(root.T, matmul(core, root)), one)
     magnitude = 1 + jnp.sum(jnp.abs(root) * matmul(jnp.abs(core), jnp.abs(root)), 0)
