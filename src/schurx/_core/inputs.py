@@ -80,7 +80,10 @@ def expect_shape(
     if len(actual) != len(needed) or any(
         want not in (None, have) for have, want in zip(actual, needed, strict=True)
     ):
-        wanted = str(needed).replace("None", "any")
+        free = all(want is None for want in needed) and needed
+        wanted = (
+            f"to be {len(needed)}-D" if free else str(needed).replace("None", "any")
+        )
         advice = " For a batch, use `jax.vmap`." if len(actual) > len(needed) else ""
         raise ValueError(f"`{name}` has shape {actual}, but it needs {wanted}.{advice}")
 
@@ -93,6 +96,11 @@ def convert(value: Any, name: str, dtype: np.dtype) -> Operator:
 
 @convert.register(Operator)
 def _convert_operator(value: Operator, name: str, dtype: np.dtype) -> Operator:
+    if value.is_batched():
+        raise ValueError(
+            f"`{name}` is a batch of operators, as `vmap` returns. Call this function "
+            "under `jax.vmap` too."
+        )
     return value if value.dtype == dtype else value.astype(dtype)
 
 

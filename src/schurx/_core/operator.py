@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
@@ -179,6 +179,42 @@ class Operator(lx.AbstractLinearOperator):
         fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
         nodes = jax.tree.leaves(fields, lambda x: isinstance(x, Operator | Factor))
         return [node for node in nodes if isinstance(node, Operator)]
+
+    def is_batched(self) -> bool:
+        """Whether `vmap` returned it, with an extra leading axis on its arrays."""
+        return any(child.is_batched() for child in self.children())
+
+    # NumPy then leaves `number * operator` and `array + operator` to us.
+    __array_ufunc__ = None
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("An operator is lazy. Call `.as_matrix()` for its entries.")
+
+    def _operand(self, other: Any) -> lx.AbstractLinearOperator:
+        if isinstance(other, lx.AbstractLinearOperator):
+            return other
+        if np.shape(other) != self.shape:
+            raise ValueError(
+                f"Cannot add shape {np.shape(other)} to an operator of shape "
+                f"{self.shape}. For a variance on the diagonal, use `add_noise`."
+            )
+        return lx.MatrixLinearOperator(jnp.asarray(other, self.dtype))
+
+    def __add__(self, other: Any) -> lx.AbstractLinearOperator:
+        return super().__add__(self._operand(other))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> lx.AbstractLinearOperator:
+        return super().__sub__(self._operand(other))
+
+    def __matmul__(self, other: Any) -> Any:
+        if isinstance(other, lx.AbstractLinearOperator):
+            return super().__matmul__(other)
+        columns = jnp.asarray(other)
+        return (
+            jax.vmap(self.mv, 1, 1)(columns) if columns.ndim == 2 else self.mv(columns)
+        )
 
     def __repr__(self) -> str:
         rows, columns = self.shape

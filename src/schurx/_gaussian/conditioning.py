@@ -23,7 +23,7 @@ from .._core.inputs import (
     complement,
 )
 from .._core.operator import Operator, clip_variance
-from .._core.refusal import checked, is_traced, require_finite
+from .._core.refusal import checked, is_traced, require, require_finite
 from .._core.restriction import principal, submatrix
 from .._core.selection import Selection
 from .._numerics import dense, roundoff, scalars
@@ -164,6 +164,7 @@ def _marginal(
     hidden: Selection | None,
     valid: Scalar | float,
 ) -> tuple[Array, Operator]:
+    valid *= require_finite(kept.take(loc), "loc")
     mean = valid * kept.take(loc)
     if hidden is None:
         return mean, guarded(principal(cov, kept), valid)
@@ -196,11 +197,13 @@ def schur_complement(
     dtype = common_dtype(K_aa, K_ab, K_bb)
     top, bottom = as_covariance(K_aa, "K_aa", dtype), as_covariance(K_bb, "K_bb", dtype)
     cross = as_operator(K_ab, "K_ab", dtype, (top.shape[0], bottom.shape[0]))
-    return LowRankUpdate(top, *_schur_term(cross, bottom))
+    return LowRankUpdate(top, *_schur_term(top, cross, bottom))
 
 
 @checked
-def _schur_term(cross: Operator, bottom: Operator) -> tuple[Array, Array]:
+def _schur_term(
+    top: Operator, cross: Operator, bottom: Operator
+) -> tuple[Array, Array]:
     a, b = cross.shape
     columns = cross.densified().T
     valid = require_finite(columns, "K_ab")
@@ -209,7 +212,14 @@ def _schur_term(cross: Operator, bottom: Operator) -> tuple[Array, Array]:
         if not isinstance(factor, CholeskyFactor):
             matrix, magnitude = bottom.densified(), bottom.magnitude()
             factor = symmetric_factor(matrix, magnitude, Need.SEMIDEFINITE)
-        return factor.whiten(columns).T, jnp.full(b, -valid, cross.dtype)
+        whitened = factor.whiten(columns)
+        if_singular = top.diagonal() - jnp.sum(whitened**2, axis=0)
+        fits = if_singular >= -roundoff.leeway(top.dtype) * top.magnitude()
+        valid *= require(
+            fits | jnp.all(factor.jitter == 0),
+            "`K_ab` reaches outside the range of a singular `K_bb`.",
+        )
+        return whitened.T, jnp.full(b, -valid, cross.dtype)
     # The rank is at most a, so a large structured block leaves no b × b trace.
     explained = bottom.factor(Need.SEMIDEFINITE).gram(columns)
     return jnp.eye(a, dtype=cross.dtype), -valid * explained
@@ -255,11 +265,16 @@ def _conditional_variance(
     base: Vector, weights: Operator, cov: Operator | None, cross: Operator | None
 ) -> Vector:
     rows = weights.densified()
-    total, magnitude = base, roundoff.magnitude_of(base)
+    magnitude = roundoff.magnitude_of(base)
+    total = clip_variance(base, magnitude)
     if cov is not None:
-        added = rows * cov.matmul(rows.T).T
-        total = cov.verify_symmetric() * (total + added.sum(axis=1))
-        magnitude += jnp.abs(added).sum(axis=1)
+        added = jnp.sum(rows * cov.matmul(rows.T).T, axis=1)
+        terms = jnp.sum(rows**2 * cov.magnitude(), axis=1)
+        valid = cov.verify_symmetric() * require_finite(cov.variance(), "S")
+        total, magnitude = (
+            total + valid * clip_variance(added, terms),
+            magnitude + terms,
+        )
     if cross is not None:
         removed = rows * cross.densified()
         total, magnitude = (

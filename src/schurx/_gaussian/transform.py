@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from .._core.algebra import add, congruence, guarded
-from .._core.factor import Need, Vector
+from .._core.factor import Need, Scalar, Vector
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -60,7 +60,13 @@ def add_noise(cov: MatrixLike, noise: NoiseLike) -> Operator:
 
 @checked
 def _add_noise(cov: Operator, noise: Operator) -> Operator:
-    return add(cov, verified_noise(noise))
+    return add(guarded(cov, _verify_variances(cov)), verified_noise(noise))
+
+
+def _verify_variances(cov: Operator) -> Scalar | float:
+    """Refuse negative variances, where reading them costs next to nothing."""
+    stored = isinstance(cov, Dense | Diagonal)
+    return require_finite(cov.variance(), "cov") if stored else 1.0
 
 
 def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
@@ -82,10 +88,11 @@ def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
 @checked
 def _cov_transform(transform: Operator, cov: Operator) -> Operator:
     # The result is symmetrised, so a bad input has to be caught here.
-    valid = cov.verify_symmetric()
-    if isinstance(cov, Dense | Diagonal):
-        valid *= require_finite(cov.variance(), "cov")
-    return guarded(congruence(transform, cov), valid)
+    valid = cov.verify_symmetric() * _verify_variances(cov)
+    if isinstance(transform, Dense):
+        valid *= require_finite(transform.matrix, "J")
+    result = congruence(transform, cov)
+    return guarded(result, valid * _verify_variances(result))
 
 
 def to_natural(loc: VectorLike, cov: MatrixLike) -> tuple[Vector, Operator]:

@@ -20,11 +20,13 @@ from .._core.inputs import (
     real_array,
 )
 from .._core.operator import Operator
-from .._core.refusal import checked, is_traced, require_finite
+from .._core.refusal import checked, is_traced, require, require_finite
 from .._core.restriction import Masked, masked
 from .._core.selection import Mask, Selection
+from .._numerics.cholesky import is_semidefinite
 from .._structures.dense import Dense
 from .._structures.diagonal import Diagonal
+from .._structures.inverse import Inverse
 from .._structures.posterior import Posterior
 from .transform import NoiseLike, as_noise, verified_noise
 
@@ -167,11 +169,24 @@ def _centered(loc: Vector, raw: Evidence, name: str) -> tuple[Evidence, Scalar]:
     ), valid
 
 
+def _verify_precision(precision: Operator) -> Scalar | float:
+    """Added evidence can hide an indefinite precision. Look, where that is cheap."""
+    if isinstance(precision, Dense):
+        sound = is_semidefinite(precision.matrix, precision.magnitude())
+    elif isinstance(precision, Diagonal):
+        sound = precision.values >= 0
+    else:
+        return 1.0
+    return require(sound, "The precision is not positive semidefinite.")
+
+
 @checked
 def _observe(
     loc: Vector, cov: Operator, raw: Evidence, valid: Scalar | float, name: str
 ) -> tuple[Vector, Operator]:
     evidence, finite = _centered(loc, raw, name)
+    if isinstance(cov, Inverse):
+        valid *= _verify_precision(cov.precision)
     shift, cov = rules.updates(cov, evidence).posterior()
     mean, picked = loc + shift, raw.selection
     if raw.noise is None and picked is not None:

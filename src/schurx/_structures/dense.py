@@ -42,6 +42,9 @@ class Dense(Operator):
     def semidefinite(self) -> bool:
         return self.declared
 
+    def is_batched(self) -> bool:
+        return self.matrix.ndim > 2
+
     def _entries(self) -> Float[Array, "m n"]:
         return with_symmetric_tangent(self.matrix) if self.declared else self.matrix
 

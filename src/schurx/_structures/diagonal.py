@@ -52,6 +52,9 @@ class Diagonal(Operator):
     def semidefinite(self) -> bool:
         return self.declared
 
+    def is_batched(self) -> bool:
+        return self.values.ndim > (not self.uniform)
+
     def diagonal(self) -> Vector:
         return jnp.broadcast_to(self.values, (self.size,))
 
