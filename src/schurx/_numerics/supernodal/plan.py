@@ -3,7 +3,8 @@
 Nodes are renumbered into slots: batch by batch, front by front, with spare slots
 where a front is narrower than its batch. A front owns a panel of shape
 `(width, width + reach)`: its rows of the upper Cholesky factor, pivots first and
-then boundary. All panels lie end to end in one flat array, the store.
+then boundary. All panels lie end to end in one flat array, the store, which ends
+in a row of scrap.
 """
 
 import equinox as eqx
@@ -140,7 +141,7 @@ class _Layout:
         widths = np.array([fronts.width[members].max() for members in batches])
         reaches = np.array([fronts.reach[members].max() for members in batches])
         width, reach = np.repeat(widths, counts), np.repeat(reaches, counts)
-        self.entries = int(width @ (width + reach))
+        self.entries = int(width @ (width + reach) + reach.max())
         _check_memory(len(fronts.of_node), self.entries, (counts * reaches**2).max())
 
         self.width, self.reach = width[place], reach[place]

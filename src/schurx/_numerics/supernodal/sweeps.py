@@ -9,13 +9,13 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from .front import matmul, mirror, reduce_panels
+from .front import Pair, matmul, mirror, reduce_fronts
 from .plan import Batch, Plan
 
 # For each batch, U₁₁⁻ᵀ and U₁₂ of its fronts.
-Panels = tuple[tuple[Float[Array, "count w w"], Float[Array, "count w reach"]], ...]
+Panels = tuple[Pair, ...]
 
 
 def take(array: Array, index: Int[ArrayLike, "..."]) -> Array:
@@ -35,17 +35,16 @@ def _block(array: Array, start: int, shape: tuple[int, ...]) -> Array:
     return rows.reshape(shape + array.shape[1:])
 
 
-def _complement_positions(
-    plan: Plan, batch: Batch
-) -> tuple[Int[Array, "count reach reach"], Bool[Array, "reach reach"]]:
-    """Where a batch's Schur complements lie in the store, and their upper triangle.
+def _complement_positions(plan: Plan, batch: Batch) -> Int[Array, "count reach reach"]:
+    """Where a batch's Schur complements lie in the store.
 
-    Positions in the padding or below the diagonal are in bounds but meaningless.
+    Entries below the diagonal, and padding, go to a row of scrap at its end.
     """
     step = jnp.arange(batch.boundary.shape[1], dtype=jnp.int32)
     columns = take(jnp.asarray(plan.columns), batch.run_start[..., None] + step)
-    positions = jnp.minimum(batch.row_start[..., None] + columns, plan.entries - 1)
-    return positions, step[:, None] <= step
+    real = (step[:, None] <= step) & (batch.boundary[:, None] < plan.slots - 1)
+    scrap = plan.entries - 1 - step
+    return lax.optimization_barrier(jnp.where(real, batch.row_start[..., None] + columns, scrap))
 
 
 @jax.jit
@@ -55,17 +54,18 @@ def eliminate(plan: Plan, values: Float[Array, " nnz"]) -> Panels:
     Each front factorises its pivots and subtracts their Schur complement straight
     from its ancestors' panels, so no update waits in memory for its parent.
     """
-    halves = jnp.where(plan.rows == plan.cols, values, values / 2)
+    # The store holds the negated matrix, so that products go in as they are.
+    halves = -jnp.where(plan.rows == plan.cols, values, values / 2)
     store = add_at(jnp.zeros(plan.entries, values.dtype), plan.position, halves)
-    store = add_at(store, plan.spare, jnp.ones(plan.spare.shape, values.dtype))
+    store = add_at(store, plan.spare, jnp.full(plan.spare.shape, -1, values.dtype))
     panels = []
     for batch in plan.batches:
-        panel = reduce_panels(_block(store, batch.first_entry, batch.shape))
-        inverse, coupling = panel[..., : batch.width], panel[..., batch.width :]
+        panel = _block(store, batch.first_entry, batch.shape)
+        blocks = -panel[..., : batch.width], -panel[..., batch.width :]
+        inverse, coupling = reduce_fronts(blocks)
         if batch.boundary.size:
-            positions, upper = _complement_positions(plan, batch)
-            update = jnp.where(upper, -matmul(coupling.mT, coupling), 0)
-            store = add_at(store, positions, update)
+            update = matmul(coupling.mT, coupling)
+            store = add_at(store, _complement_positions(plan, batch), update)
         panels.append((inverse, coupling))
     return tuple(panels)
 
@@ -93,6 +93,9 @@ def substitute(
     plan: Plan, panels: Panels, b: Float[Array, "n k"]
 ) -> Float[Array, "n k"]:
     """(UᵀU)⁻¹ b."""
+    if b.shape[1] == 1:
+        # XLA compiles a kernel for each product with a vector, but none for a matrix.
+        return substitute(plan, panels, jnp.tile(b, 2))[:, :1]
     x = _to_slots(plan, b)
     pieces = []
     for batch, (inverse, coupling) in zip(plan.batches, panels, strict=True):
@@ -109,6 +112,8 @@ def substitute_back(
     plan: Plan, panels: Panels, z: Float[Array, "n k"]
 ) -> Float[Array, "n k"]:
     """U⁻¹ z, which turns white noise into draws with covariance (UᵀU)⁻¹."""
+    if z.shape[1] == 1:
+        return substitute_back(plan, panels, jnp.tile(z, 2))[:, :1]
     z = _to_slots(plan, z)
     pieces = [_block(z, batch.first_slot, batch.shape[:2]) for batch in plan.batches]
     return _backward(plan, panels, pieces)
@@ -141,9 +146,8 @@ def invert_selected(
     ):
         panel = matmul(inverse.mT, inverse)
         if batch.boundary.size:
-            # Padded columns of the gain are zero, and cancel what is read for them.
             gain = matmul(inverse.mT, coupling)
-            positions, _ = _complement_positions(plan, batch)
+            positions = _complement_positions(plan, batch)
             cross = matmul(gain, mirror(take(store, positions)))
             panel = jnp.concatenate([panel + matmul(cross, gain.mT), -cross], axis=-1)
         store = lax.dynamic_update_slice_in_dim(

@@ -16,6 +16,8 @@ DENSE_SIZE = 128
 # Rough nanoseconds for a front's library calls, an entry of its panel, an entry of
 # its Schur complement and a multiply-add. They steer merging and batching only.
 CALL_COST, PANEL_COST, UPDATE_COST, FLOP_COST = 2000.0, 12.0, 3.0, 0.05
+# What a level of the tree is charged for the time that it takes to compile.
+LEVEL_COST = 3e6
 
 
 class Fronts(NamedTuple):
@@ -155,11 +157,14 @@ def _merge(fronts: Fronts) -> Fronts:
     order = np.lexsort((-fronts.reach, fronts.parent))
     order = order[fronts.parent[order] >= 0]
     width, reach = fronts.width.tolist(), fronts.reach.tolist()
+    # Disjoint subtrees share a level, so each pays for it by its share of nodes.
+    share = (LEVEL_COST * fronts.width / len(fronts.of_node)).tolist()
     cost = front_cost(fronts.width, fronts.reach).tolist()
     absorbed = np.zeros(count, bool)
     for child, above in zip(order.tolist(), fronts.parent[order].tolist(), strict=True):
         together = front_cost(width[child] + width[above], reach[above])
-        if together < cost[child] + cost[above]:
+        share[above] += share[child]
+        if together < cost[child] + cost[above] + share[child]:
             width[above] += width[child]
             cost[above] = together
             absorbed[child] = True
