@@ -16,7 +16,7 @@ from ._gaussian.updates import impute, log_evidence, observe
 from ._linalg.functions import diag, explain, factorize, inv, logdet, solve, trace
 from ._linalg.solver import StructuredSolver
 from ._structures.low_rank import LowRankUpdate
-from ._structures.sparse import Sparse, graph_precision
+from ._structures.sparse import Sparse, graph_precision, intrinsic
 
 __all__ = [
     "Factor",
@@ -36,6 +36,7 @@ __all__ = [
     "factorize",
     "graph_precision",
     "impute",
+    "intrinsic",
     "inv",
     "log_evidence",
     "log_prob",

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.kl import kl_divergence
+from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.distributions.util import validate_sample
 
+from ._core.evidence import LOG_2PI
 from ._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -22,6 +24,9 @@ from ._core.inputs import (
 )
 from ._core.operator import Operator
 from ._gaussian import densities
+from ._numerics.roundoff import leeway
+from ._structures.sparse.components import Components
+from ._structures.sparse.zero_sum import Intrinsic
 
 __all__ = ["MultivariateNormal"]
 
@@ -30,6 +35,7 @@ class MultivariateNormal(Distribution):
     """N(loc, cov) for NUTS, SVI, plates and `Predictive`.
 
     Bad values give NaN and never raise, so a sampler rejects the step and goes on.
+    With an `intrinsic` covariance, inference keeps to the subspace of zero sums.
 
     Args:
         loc: A scalar or `(*batch, n)`. A batch of means shares one factorisation.
@@ -44,7 +50,6 @@ class MultivariateNormal(Distribution):
     """
 
     arg_constraints: dict = {}
-    support = constraints.real_vector
     reparametrized_params = ["loc", "cov"]
     pytree_data_fields = ("loc", "cov")
 
@@ -65,6 +70,12 @@ class MultivariateNormal(Distribution):
         expect_shape(self.loc.shape, (*self.loc.shape[:-1], n), "loc")
         batch = jnp.broadcast_shapes(self.loc.shape[:-1], self.cov.shape[:-2])
         super().__init__(batch, (n,), validate_args=validate_args)
+
+    @constraints.dependent_property(is_discrete=False, event_dim=1)
+    def support(self) -> constraints.Constraint:
+        if isinstance(self.cov, Intrinsic):
+            return _ZeroSums(self.loc, self.cov.components)
+        return constraints.real_vector
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.loc + _draws(key, self.cov, (*sample_shape, *self.batch_shape))
@@ -87,6 +98,63 @@ class MultivariateNormal(Distribution):
         return jnp.broadcast_to(
             _each(densities.entropy, self.cov, "()"), self.batch_shape
         )
+
+
+class _ZeroSums(constraints.Constraint):
+    """Fields whose difference from `loc` sums to zero on each component."""
+
+    event_dim = 1
+
+    def __init__(self, loc: Array, components: Components):
+        self.loc, self.components = loc, components
+
+    def level(self, x: Array) -> Array:
+        """For each node, the mean of `x − loc` over its component."""
+        return self.components.mean((x - self.loc).T).T
+
+    def __call__(self, x: Array) -> Array:
+        size = jnp.max(jnp.abs(x) + jnp.abs(self.loc), axis=-1, keepdims=True)
+        # Centring leaves the round-off of a level, whose scale is one.
+        return jnp.all(jnp.abs(self.level(x)) <= leeway(size.dtype) * (size + 1), -1)
+
+    def feasible_like(self, prototype: Array) -> Array:
+        return jnp.broadcast_to(self.loc, prototype.shape)
+
+    def tree_flatten(self) -> tuple:
+        return (self.loc, self.components), (("loc", "components"), {})
+
+
+@biject_to.register(_ZeroSums)
+class _Centre(Transform):
+    """Takes each component's level away, and gives that level a standard normal law.
+
+    The number of components may be traced, so no coordinate can be dropped. The levels
+    are independent of the field and integrate to one, so its law is exact.
+    """
+
+    domain = constraints.real_vector
+
+    def __init__(self, subspace: _ZeroSums):
+        self.subspace = subspace
+
+    @property
+    def codomain(self) -> constraints.Constraint:
+        return self.subspace
+
+    def __call__(self, x: Array) -> Array:
+        return x - self.subspace.level(x)
+
+    def _inverse(self, y: Array) -> Array:
+        return y
+
+    def log_abs_det_jacobian(
+        self, x: Array, y: Array, intermediates: None = None
+    ) -> Array:
+        first = self.subspace.components.first
+        return -0.5 * jnp.sum(self.subspace.level(x) ** 2 + first * LOG_2PI, axis=-1)
+
+    def tree_flatten(self) -> tuple:
+        return (self.subspace,), (("subspace",), {})
 
 
 # These are compiled so that their inputs are traced, and so give NaN for bad values.

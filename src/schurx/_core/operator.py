@@ -111,6 +111,10 @@ class Operator(lx.AbstractLinearOperator):
         """The factor that `factorize` keeps."""
         return self.factor(Need.DEFINITE)
 
+    def density(self) -> tuple[Factor, Scalar | int]:
+        """The factor that a density uses, and how many dimensions its support lacks."""
+        return self.factor(Need.DEFINITE), 0
+
     def logdet(self) -> Scalar:
         """The log-determinant of a definite matrix."""
         return self.factor(Need.DEFINITE).logdet()

@@ -27,7 +27,7 @@ from .._core.refusal import checked, is_traced, require, require_finite
 from .._core.restriction import principal, submatrix
 from .._core.selection import Selection
 from .._numerics import dense, roundoff, scalars
-from .._numerics.batching import rarely, specialized
+from .._numerics.batching import map_chunks, rarely, specialized
 from .._structures.dense import Dense
 from .._structures.factorized import Factorized, unwrapped
 from .._structures.inverse import Inverse
@@ -171,12 +171,19 @@ def _marginal(
     assert isinstance(cov, Inverse)
     precision = cov.precision
     valid *= precision.verify_symmetric(kept)
-    coupling = precision.block(hidden, kept)
-    response = principal(precision, hidden).factor(Need.DEFINITE).solve(coupling)
-    schur = precision.block(kept, kept) - dense.matmul(coupling.T, response)
-    # Every hidden node adds its round-off, which must not pass for an anchor.
-    magnitude = precision.magnitude()
-    terms = kept.take(magnitude) + jnp.sum(response.T**2 * hidden.take(magnitude), 1)
+    factor = principal(precision, hidden).factor(Need.DEFINITE)
+    back, magnitude = submatrix(precision, kept, hidden), precision.magnitude()
+
+    def rows(index: Array) -> Array:
+        """Some rows of `Q_ab Q_bb⁻¹ Q_ba`, each followed by the size of its terms."""
+        response = factor.solve(precision.block(hidden, Selection(index, len(loc))))
+        # Every hidden node adds its round-off, which must not pass for an anchor.
+        size = jnp.sum(response.T**2 * hidden.take(magnitude), 1, keepdims=True)
+        return jnp.concatenate([back.matmul(response).T, size], axis=1)
+
+    found = map_chunks(rows, kept.indices(), len(loc))
+    schur = precision.block(kept, kept) - found[:, :-1]
+    terms = kept.take(magnitude) + found[:, -1]
     schur = Dense(valid * dense.symmetrize(schur), lax.stop_gradient(terms), True)
     return mean, Inverse(schur, None, True)
 

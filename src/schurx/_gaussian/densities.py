@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import rules
 from .._core.evidence import LOG_2PI
-from .._core.factor import Need, Scalar, Vector
+from .._core.factor import Scalar, Vector
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -58,10 +58,11 @@ def _log_prob(loc: Vector, cov: Operator, points: Array, mask: Mask | None) -> A
     if not is_traced(residual):
         require_finite(loc, "loc")
         require_finite(residual, "x", "Leave gaps out with `mask`.")
-    factor = masked(cov, mask).factor(Need.DEFINITE)
+    factor, missing = masked(cov, mask).density()
     # Each point answers for itself: a NaN in one leaves the others right.
     distance = factor.inv_quad(residual) + 0 * jnp.sum(residual, axis=0)
-    return -0.5 * (distance + factor.logdet() + count * LOG_2PI).reshape(batch)
+    constant = factor.logdet() + (count - missing) * LOG_2PI
+    return -0.5 * (distance + constant).reshape(batch)
 
 
 def entropy(cov: MatrixLike) -> Scalar:
@@ -77,7 +78,8 @@ def entropy(cov: MatrixLike) -> Scalar:
 
 @checked
 def _entropy(cov: Operator) -> Scalar:
-    return 0.5 * (cov.factor(Need.DEFINITE).logdet() + cov.shape[0] * (1 + LOG_2PI))
+    factor, missing = cov.density()
+    return 0.5 * (factor.logdet() + (cov.shape[0] - missing) * (1 + LOG_2PI))
 
 
 def dist_kl_divergence(
@@ -104,7 +106,7 @@ def dist_kl_divergence(
 @checked
 def _divergence(p_loc: Vector, p: Operator, q_loc: Vector, q: Operator) -> Scalar:
     valid = require_finite(p_loc, "p_loc") * require_finite(q_loc, "q_loc")
-    distance = q.factor(Need.DEFINITE).inv_quad((p_loc - q_loc)[:, None])[0]
+    distance = q.density()[0].inv_quad((p_loc - q_loc)[:, None])[0]
     return valid * (rules.divergences(p, q) + 0.5 * distance)
 
 

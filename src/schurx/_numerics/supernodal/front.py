@@ -27,7 +27,9 @@ def _reduce(pair: Pair) -> Pair:
     lower = lax.linalg.cholesky_p.bind(pivots.mT)
 
     def solve(rhs: Array) -> Array:
-        return lax.linalg.triangular_solve(lower, rhs.mT, lower=True, transpose_a=True).mT
+        return lax.linalg.triangular_solve(
+            lower, rhs.mT, lower=True, transpose_a=True
+        ).mT
 
     width = pivots.shape[-1]
     identity = (np if width <= 256 else jnp).eye(width, dtype=pivots.dtype)
@@ -39,7 +41,9 @@ def _reduce_in_turn(pair: Pair) -> Pair:
     # others, so a few at once deadlock. Single matrices run on the calling thread.
     def step(i: Array, pair: Pair) -> Pair:
         at = {"axis": 0, "allow_negative_indices": False}
-        one = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False, **at), pair)
+        one = jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False, **at), pair
+        )
         return jax.tree.map(
             lambda x, new: lax.dynamic_update_index_in_dim(x, new, i, **at),
             pair,

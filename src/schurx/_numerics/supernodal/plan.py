@@ -124,7 +124,7 @@ def _check_memory(n: int, entries: int, largest_update: int) -> None:
     if needed > MEMORY_LIMIT:
         raise ValueError(
             f"Factorising this graph of {n:,} nodes would need about "
-            f"{needed / 2**30:,.0f} GiB ({entries:,} entries after fill), over the "
+            f"{needed / 2**30:.4g} GiB ({entries:,} entries after fill), over the "
             f"limit of {MEMORY_LIMIT / 2**30:g} GiB. Wrap the matrix in `Iterative` "
             "to solve without a factorisation."
         )

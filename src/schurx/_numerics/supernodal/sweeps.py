@@ -44,7 +44,9 @@ def _complement_positions(plan: Plan, batch: Batch) -> Int[Array, "count reach r
     columns = take(jnp.asarray(plan.columns), batch.run_start[..., None] + step)
     real = (step[:, None] <= step) & (batch.boundary[:, None] < plan.slots - 1)
     scrap = plan.entries - 1 - step
-    return lax.optimization_barrier(jnp.where(real, batch.row_start[..., None] + columns, scrap))
+    return lax.optimization_barrier(
+        jnp.where(real, batch.row_start[..., None] + columns, scrap)
+    )
 
 
 @jax.jit

@@ -43,8 +43,8 @@ NOT_SYMMETRIC = (
     "triangle only, add the other."
 )
 TRACED_PATTERN = (
-    "`{}` is traced, but a sparsity pattern must be known before tracing. Keep the "
-    "indices in a NumPy array that the function closes over, or build the operator "
+    "`{}` is traced, but a sparsity pattern must be known before tracing. Close over "
+    "edges or `BCOO.indices` that were made beforehand, or build the operator "
     "outside and pass it in. Its values may be traced."
 )
 
@@ -186,6 +186,9 @@ class Sparse(Operator):
         small = self.shape[0] <= SINGULAR_SIZE
         if self.shape[0] == 0 or (need is Need.SEMIDEFINITE and small):
             return super().factor(need)
+        return self.cholesky()
+
+    def cholesky(self) -> "SparseFactor":
         valid = self.verify_symmetric()
         plan, fixed = self.analysis(), lax.stop_gradient(self)
         frozen = sweeps.eliminate(plan, fixed.values)
