@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from scipy.fft import next_fast_len
 
 from .refinement import refined_solve
+from .roundoff import safe_sqrt
 
 # Steps taken one by one, and how many groups of steps make the next larger group.
 _LEAF, _FAN_OUT = 256, 16
@@ -41,6 +42,12 @@ def matmul(column: Float[Array, " n"], X: Float[Array, "n k"]) -> Float[Array, "
     """`T X` in `n log n` a column."""
     forward, back = _spectra(len(column))
     return back((2 * forward(column).real - column[0]) * forward(X.T)).T
+
+
+def norm_bound(column: Float[Array, " n"]) -> Float[Array, ""]:
+    """An upper bound on the largest eigenvalue, from a circulant that holds `T`."""
+    forward, _ = _spectra(len(column))
+    return jnp.max(jnp.abs(2 * forward(column).real - column[0]))
 
 
 def _delayed(x: Array) -> Array:
@@ -123,7 +130,8 @@ def _generators(first_column: Array) -> Float[Array, "2 n"]:
     return jnp.stack([a, _delayed(a[::-1])])
 
 
-def _apply_inverse(first_column: Array, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
+def apply_inverse(first_column: Array, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """`T⁻¹ B` by the Gohberg-Semencul formula, unrefined."""
     forward, back = _spectra(len(B))
     generators = forward(_generators(first_column))[:, None]
     parts = generators * forward(back(generators.conj() * forward(B.T)))
@@ -137,8 +145,8 @@ def solve(
     # The formula for the inverse subtracts large terms, so its answer is refined.
     return refined_solve(
         functools.partial(matmul, column),
-        functools.partial(_apply_inverse, elimination.first_column),
-        2 * jnp.sum(jnp.abs(column)),
+        functools.partial(apply_inverse, elimination.first_column),
+        norm_bound(column),
         B,
     )
 
@@ -217,3 +225,16 @@ def cholesky_matmul(
     inputs = jnp.arange(n + padding), jnp.pad(Z, ((0, padding), (0, 0)))
     *_, X = _checkpointed_loop(step, (u, u.at[0].set(0), jnp.zeros_like(Z.T)), inputs)
     return jnp.where(jnp.all(jnp.isfinite(X[:, -1])), X.T, jnp.nan)
+
+
+def circulant_spectrum(column: Float[Array, " n"]) -> Float[Array, " n"]:
+    """The distinct eigenvalues of the smallest circulant with `T` in its corner."""
+    return jnp.fft.rfft(jnp.concatenate([column, column[-2:0:-1]])).real
+
+
+def circulant_root_matmul(
+    spectrum: Float[Array, " n"], Z: Float[Array, "m k"]
+) -> Float[Array, "n k"]:
+    """The first n rows of that circulant's symmetric root, times `Z`."""
+    colored = safe_sqrt(spectrum) * jnp.fft.rfft(Z.T)
+    return jnp.fft.irfft(colored, len(Z))[:, : len(spectrum)].T

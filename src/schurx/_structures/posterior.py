@@ -21,6 +21,7 @@ from .._numerics import dense
 from .._numerics.batching import map_chunks
 from .._numerics.roundoff import epsilon, safe_sqrt
 from .dense import Dense
+from .diagonal import Diagonal, pooled
 from .inverse.combine import noise_weight
 
 TOO_VAGUE = (
@@ -244,3 +245,18 @@ def update_in_data_space(prior: Operator, evidence: Evidence) -> Update:
         return prior.verify_symmetric(evidence.selection) * evidence.log_density(factor)
 
     return Update(lambda: posterior_of(prior, evidence), log_evidence)
+
+
+def update_by_mask(prior: Operator, evidence: Evidence) -> Update | None:
+    """Restate readings by index as a reading of every variable and a mask."""
+    picked, noise = evidence.selection, evidence.noise
+    readings = None if picked is None or picked.index is None else pooled(evidence)
+    if picked is None or readings is None:
+        return None
+    if isinstance(noise, Diagonal):
+        even = noise.uniform and picked.unique
+        noise = Diagonal(noise.values if even else readings.variance, picked.size, True)
+    update = rules.updates(prior, readings.evidence.replace(noise=noise))
+    return Update(
+        update.posterior, lambda: update.log_evidence() + readings.log_remainder()
+    )

@@ -1,0 +1,206 @@
+"""The rules that work block by block."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from ..._core import rules
+from ..._core.algebra import Picker, add, congruence, multiply, scale
+from ..._core.evidence import Evidence, Update
+from ..._core.factor import NOT_DEFINITE, Scalar, Vector
+from ..._core.operator import Operator
+from ..._core.refusal import require
+from ..._core.restriction import Masked
+from ..._core.selection import Mask, Selection
+from ..diagonal import Diagonal
+from ..factorized import Factorized
+from ..inverse import Inverse
+from ..kronecker import Kronecker
+from ..posterior import Posterior, update_by_mask
+from .layout import Layout
+from .operator import BlockDiag, each, split_mask
+
+Batches = Sequence[Operator]
+
+BAD_BLOCK = (
+    "A block is not symmetric and positive semidefinite, or the observations "
+    "contradict a singular block. If they are inexact, give them `noise`."
+)
+
+
+@functools.singledispatch
+def blocks_of(operator: Operator, layout: Layout) -> Batches | None:
+    """The operator's blocks, if it is block diagonal with its rows in this layout."""
+    return None
+
+
+@blocks_of.register
+def _(operator: BlockDiag, layout: Layout) -> Batches | None:
+    return operator.batches if operator.rows == layout else None
+
+
+@blocks_of.register
+def _(operator: Diagonal, layout: Layout) -> Batches:
+    def batch(values: jax.Array, size: int) -> Operator:
+        values = values[:, 0] if operator.uniform else values
+        return jax.vmap(lambda v: Diagonal(v, size, operator.declared))(values)
+
+    return tuple(map(batch, layout.split(operator.diagonal()), layout.sizes))
+
+
+@blocks_of.register
+def _(operator: Kronecker, layout: Layout) -> Batches | None:
+    first, *rest = operator.factors
+    if not isinstance(first, Diagonal) or layout.runs != ((0, first.size),) or not rest:
+        return None
+    block = rest[0] if len(rest) == 1 else Kronecker(*rest)
+    return each(lambda value: scale(block, value), [first.diagonal()])
+
+
+@blocks_of.register
+def _(operator: Factorized, layout: Layout) -> Batches | None:
+    return blocks_of(operator.parent, layout)
+
+
+@blocks_of.register
+def _(operator: Inverse, layout: Layout) -> Batches | None:
+    blocks = square_blocks_of(operator.precision, layout)
+    if blocks is None or operator.free is not None:
+        return None
+    return each(lambda B: Inverse(B, None, operator.declared), blocks)
+
+
+@blocks_of.register
+def _(operator: Masked, layout: Layout) -> Batches | None:
+    blocks, masks = (
+        square_blocks_of(operator.parent, layout),
+        split_mask(operator.mask, layout),
+    )
+    return blocks and each(
+        lambda B, mask: Masked(B, mask, operator.fill), blocks, masks
+    )
+
+
+def square_blocks_of(operator: Operator, layout: Layout) -> Batches | None:
+    blocks = blocks_of(operator, layout)
+    square = blocks is not None and all(B.shape[0] == B.shape[1] for B in blocks)
+    return blocks if square else None
+
+
+@rules.sums.register(BlockDiag, Operator)
+def _add(a: BlockDiag, b: Operator) -> Operator | None:
+    blocks = blocks_of(b, a.rows)
+    if blocks is None or tuple(B.shape[1] for B in blocks) != a.columns.sizes:
+        return None
+    return a.mapped(add, blocks)
+
+
+@rules.products.register(BlockDiag, Operator)
+def _multiply(a: BlockDiag, b: Operator) -> Operator | None:
+    blocks = blocks_of(b, a.columns)
+    return None if blocks is None else a.mapped(multiply, blocks)
+
+
+@rules.congruences.register(BlockDiag, Operator)
+def _transform(transform: BlockDiag, cov: Operator) -> Operator | None:
+    blocks = square_blocks_of(cov, transform.columns)
+    return None if blocks is None else transform.mapped(congruence, blocks)
+
+
+@rules.congruences.register(Diagonal | Kronecker, BlockDiag)
+def _transform_blocks(transform: Operator, cov: BlockDiag) -> Operator | None:
+    pulled = blocks_of(transform.transpose(), cov.rows) if cov.square_blocks else None
+    if pulled is None:
+        return None
+    return cov.mapped(lambda B, J: congruence(J.transpose(), B), pulled)
+
+
+@rules.congruences.register(Kronecker, Operator, priority=-1)
+def _transform_by_copies(transform: Kronecker, cov: Operator) -> Operator | None:
+    """`I ⊗ H` is the same map on each block."""
+    count = transform.sides[0]
+    blocks = blocks_of(transform, Layout(((0, count),), (transform.shape[0] // count,)))
+    if blocks is None:
+        return None
+    like = BlockDiag(jnp.zeros((count, 0, 0), transform.dtype))
+    return _transform(like.holding(blocks), cov)
+
+
+def _split_evidence(evidence: Evidence, prior: BlockDiag) -> list[Evidence] | None:
+    """The evidence on each block, if no reading and no noise spans two blocks."""
+    picked, layout = evidence.selection, prior.rows
+    designs: Batches | None
+    if picked is not None and picked.index is None:
+        designs = [Picker(Selection(None, size), prior.dtype) for size in layout.sizes]
+    else:
+        pulled = blocks_of(evidence.design.transpose(), layout)
+        designs = pulled and each(lambda H: H.transpose(), pulled)
+    if designs is None:
+        return None
+    rows, absent = (
+        Layout(layout.runs, tuple(H.shape[0] for H in designs)),
+        [None] * len(designs),
+    )
+    noises = (
+        absent if evidence.noise is None else square_blocks_of(evidence.noise, rows)
+    )
+    if noises is None:
+        return None
+    masks = absent if evidence.mask is None else split_mask(evidence.mask, rows)
+    data = rows.split(evidence.residual), rows.split(evidence.size)
+    return list(map(Evidence, designs, *data, noises, masks))
+
+
+def _block_posterior(prior: Operator, evidence: Evidence) -> tuple[Vector, Operator]:
+    shift, cov = rules.updates(prior, evidence).posterior()
+    if isinstance(cov, Posterior) and evidence.noise is None and evidence.selection:
+        # What was seen exactly has no variance, not just none beyond round-off.
+        return shift, Masked(cov, Mask(~evidence.seen), 0.0)
+    return shift, cov
+
+
+rules.updates.register(BlockDiag, priority=12)(update_by_mask)
+
+
+@rules.updates.register(BlockDiag, priority=10)
+def _update(prior: BlockDiag, evidence: Evidence) -> Update | None:
+    parts = _split_evidence(evidence, prior) if prior.square_blocks else None
+    if parts is None:
+        return None
+
+    def posterior() -> tuple[Vector, Operator]:
+        shifts, covs = zip(*each(_block_posterior, prior.batches, parts), strict=True)
+        shift = prior.rows.join(shifts)
+        valid = require(~jnp.isnan(shift), BAD_BLOCK)
+        return valid * shift, scale(prior.holding(covs), valid)
+
+    def log_evidence() -> Scalar:
+        terms = each(
+            lambda *block: rules.updates(*block).log_evidence(), prior.batches, parts
+        )
+        total = sum(map(jnp.sum, terms))
+        return require(~jnp.isnan(total), NOT_DEFINITE) * total
+
+    return Update(posterior, log_evidence)
+
+
+@rules.solve_traces.register(BlockDiag, Operator)
+def _solve_trace(a: BlockDiag, b: Operator) -> Scalar | None:
+    blocks = square_blocks_of(b, a.rows) if a.square_blocks else None
+    return (
+        None
+        if blocks is None
+        else sum(map(jnp.sum, each(rules.solve_traces, a.batches, blocks)))
+    )
+
+
+@rules.divergences.register(BlockDiag, Operator)
+@rules.divergences.register(Operator, BlockDiag)
+def _divergence(p: Operator, q: Operator) -> Scalar | None:
+    layout = next(cov.rows for cov in (p, q) if isinstance(cov, BlockDiag))
+    first, second = square_blocks_of(p, layout), square_blocks_of(q, layout)
+    if first is None or second is None:
+        return None
+    return sum(map(jnp.sum, each(rules.divergences, first, second)))

@@ -1,0 +1,276 @@
+"""The block-diagonal operator, whose like blocks are stacked and run under `vmap`."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..._core.algebra import scale
+from ..._core.factor import (
+    CONTRADICTION,
+    NOT_DEFINITE,
+    NOT_SEMIDEFINITE,
+    NOT_SYMMETRIC,
+    Columns,
+    Factor,
+    Need,
+    Scalar,
+    Vector,
+)
+from ..._core.inputs import (
+    MatrixLike,
+    as_array,
+    as_operator,
+    common_dtype,
+    is_operator,
+    real_array,
+)
+from ..._core.operator import Operator
+from ..._core.refusal import is_traced, require
+from ..._core.restriction import masked
+from ..._core.selection import Mask, Selection
+from ..dense import Dense
+from .layout import Layout, Runs
+
+
+def each(function: Callable, *batches: Sequence[Any]) -> tuple[Any, ...]:
+    """`function` of every block: one `vmap` for each batch."""
+    return tuple(map(eqx.filter_vmap(function), *batches))
+
+
+def _as_batch(
+    block: MatrixLike, name: str, dtype: np.dtype
+) -> tuple[Operator, int | None]:
+    """One block, or a stack of them with its length."""
+    if not is_operator(block) and real_array(block, name).ndim == 3:
+        stack = as_array(block, name, dtype)
+        return Dense(stack), len(stack)
+    return as_operator(block, name, dtype), None
+
+
+def _likeness(operator: Operator, count: int | None) -> Hashable:
+    leaves, structure = jax.tree.flatten(operator)
+    skip = count is not None
+    return structure, *(
+        (leaf.shape[skip:], leaf.dtype) if eqx.is_array(leaf) else leaf
+        for leaf in leaves
+    )
+
+
+def _stacked(members: Sequence[tuple[Operator, int | None]]) -> Operator:
+    def stack(*leaves: Any) -> Any:
+        if not eqx.is_array(leaves[0]):
+            return leaves[0]
+        # On the host, joining thousands of blocks compiles nothing.
+        xp: Any = jnp if is_traced(leaves) else np
+        parts = (
+            xp.asarray(leaf)[None] if count is None else xp.asarray(leaf)
+            for leaf, (_, count) in zip(leaves, members, strict=True)
+        )
+        return jnp.asarray(xp.concatenate(list(parts)))
+
+    return jax.tree.map(stack, *(operator for operator, _ in members))
+
+
+class BlockDiag(Operator):
+    """The blocks along a diagonal, with zeros elsewhere.
+
+    Every operation costs the sum of its costs on the blocks. Blocks of one shape and
+    structure run as one batch wherever they lie, so the compiled program does not grow
+    with their number.
+
+    Args:
+        *blocks: Matrices of any kind and shape. A `(count, rows, columns)` array
+            stands for that many blocks; under `jit`, pass many blocks that way.
+
+    Examples:
+        >>> import numpy as np, schurx as sx
+        >>> cov = sx.BlockDiag([[4]], np.tile([[2, 1], [1, 2]], (1000, 1, 1)))
+        >>> cov.shape, sx.solve(cov, np.ones(2001))[:3].round(4).tolist()
+        ((2001, 2001), [0.25, 0.3333, 0.3333])
+    """
+
+    batches: tuple[Operator, ...]
+    """Like blocks as one operator, whose arrays have one more leading axis."""
+    runs: Runs = eqx.field(static=True)
+
+    def __init__(self, *blocks: MatrixLike):
+        dtype, numbers = common_dtype(*blocks), dict[Hashable, int]()
+        members: dict[int, list] = {}
+        order = []
+        for position, block in enumerate(blocks):
+            operator, count = _as_batch(block, f"blocks[{position}]", dtype)
+            if count != 0:
+                number = numbers.setdefault(_likeness(operator, count), len(numbers))
+                members.setdefault(number, []).append((operator, count))
+                order.append((number, count or 1))
+        if not order:
+            raise ValueError("`BlockDiag` needs at least one block.")
+        self.batches = tuple(map(_stacked, members.values()))
+        self.runs = tuple(
+            (number, sum(count for _, count in run))
+            for number, run in itertools.groupby(order, lambda entry: entry[0])
+        )
+
+    def holding(self, batches: Sequence[Operator]) -> "BlockDiag":
+        """Other blocks in the same places."""
+        return eqx.tree_at(lambda old: old.batches, self, tuple(batches))
+
+    def mapped(
+        self, function: Callable[..., Operator], *others: Sequence
+    ) -> "BlockDiag":
+        return self.holding(each(function, self.batches, *others))
+
+    @property
+    def rows(self) -> Layout:
+        return Layout(self.runs, tuple(batch.shape[0] for batch in self.batches))
+
+    @property
+    def columns(self) -> Layout:
+        return Layout(self.runs, tuple(batch.shape[1] for batch in self.batches))
+
+    @property
+    def square_blocks(self) -> bool:
+        return self.rows == self.columns
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.size, self.columns.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.batches[0].dtype
+
+    @property
+    def symmetric(self) -> bool:
+        return all(batch.symmetric for batch in self.batches)
+
+    @property
+    def semidefinite(self) -> bool:
+        return all(batch.semidefinite for batch in self.batches)
+
+    def matmul(self, x: Columns) -> Float[Array, "m k"]:
+        parts = self.columns.split(x)
+        return self.rows.join(each(lambda B, x: B.matmul(x), self.batches, parts))
+
+    def transpose(self) -> Operator:
+        return self.mapped(lambda B: B.transpose())
+
+    def diagonal(self) -> Vector:
+        if not self.square_blocks:
+            return super().diagonal()
+        return self.rows.join(each(lambda B: B.diagonal(), self.batches))
+
+    def magnitude(self) -> Vector:
+        if not self.square_blocks:
+            return super().magnitude()
+        return self.rows.join(each(lambda B: B.magnitude(), self.batches))
+
+    def scaled(self, scalar: Scalar) -> Operator:
+        return self.mapped(lambda B: scale(B, scalar))
+
+    def promised(self) -> Operator:
+        return self.mapped(lambda B: B.promised()) if self.square_blocks else self
+
+    def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
+        if not self.square_blocks:
+            return super().verify_symmetric()
+        return _all_valid(
+            each(lambda B: B.verify_symmetric(), self.batches), NOT_SYMMETRIC
+        )
+
+    def masked(self, mask: Mask) -> Operator | None:
+        if not self.square_blocks:
+            return None
+        return self.mapped(masked, split_mask(mask, self.rows))
+
+    def factor(self, need: Need) -> Factor:
+        if not self.square_blocks:
+            return super().factor(need)
+        return BlockFactor(each(lambda B: B.factor(need), self.batches), self.rows)
+
+    def draw(self, key: PRNGKeyArray, count: int) -> Columns:
+        if not self.square_blocks:
+            return super().draw(key, count)
+        keys = _keys(key, self.rows)
+        draws = self.rows.join(each(lambda B, k: B.draw(k, count), self.batches, keys))
+        return require(~jnp.isnan(draws), NOT_SEMIDEFINITE) * draws
+
+    def plan(self) -> str:
+        if not self.square_blocks:
+            return super().plan()
+        batches = zip(self.rows.counts, self.batches, strict=True)
+        return "; ".join(
+            f"a batch of {count} blocks of size {B.shape[0]} ({B.plan()})"
+            for count, B in batches
+        )
+
+
+def split_mask(mask: Mask, layout: Layout) -> list[Mask]:
+    most = mask.most_gaps
+    return [
+        Mask(keep, None if most is None else min(most, keep.shape[1]))
+        for keep in layout.split(mask.keep)
+    ]
+
+
+def _keys(key: PRNGKeyArray, layout: Layout) -> list[PRNGKeyArray]:
+    return [
+        jax.random.split(jax.random.fold_in(key, number), count)
+        for number, count in enumerate(layout.counts)
+    ]
+
+
+def _all_valid(guards: Sequence[Array | float], message: str) -> Scalar:
+    """Blocks are traced by `vmap`, so their refusals are raised again out here."""
+    return require(~jnp.isnan(sum(map(jnp.sum, guards))), message)
+
+
+class BlockFactor(Factor):
+    batches: tuple[Factor, ...]
+    layout: Layout = eqx.field(static=True)
+
+    @property
+    def diagonal_like(self) -> jax.ShapeDtypeStruct:
+        dtype = jax.tree.leaves(eqx.filter(self, eqx.is_inexact_array))[0].dtype
+        return jax.ShapeDtypeStruct((self.layout.size,), dtype)
+
+    def _each(self, function: Callable, *arrays: Array) -> tuple:
+        return each(function, self.batches, *map(self.layout.split, arrays))
+
+    def _joined(self, function: Callable, *arrays: Array) -> Array:
+        result = self.layout.join(self._each(function, *arrays))
+        # A bad block spoils a whole column, and a bad column only itself.
+        require(~jnp.isnan(result), NOT_DEFINITE)
+        return result + 0 * jnp.sum(lax.stop_gradient(result), axis=0)
+
+    def solve(self, rhs: Columns) -> Columns:
+        return self._joined(lambda F, b: F.solve(b), rhs)
+
+    def inv_quad(self, rhs: Columns) -> Float[Array, " k"]:
+        return sum(part.sum(0) for part in self._each(lambda F, b: F.inv_quad(b), rhs))
+
+    def logdet(self) -> Scalar:
+        parts = self._each(lambda F: F.logdet())
+        return _all_valid(parts, NOT_DEFINITE) * sum(map(jnp.sum, parts))
+
+    def inverse_diagonal(self) -> Vector:
+        return self._joined(lambda F: F.inverse_diagonal())
+
+    def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns | None:
+        keys = _keys(key, self.layout)
+        draws = each(lambda F, k: F.draw_inverse(k, count), self.batches, keys)
+        return None if any(part is None for part in draws) else self.layout.join(draws)
+
+    def verify_fit(self, rhs: Vector, solution: Vector, size: Vector) -> Scalar:
+        fits = self._each(lambda F, *parts: F.verify_fit(*parts), rhs, solution, size)
+        return _all_valid(fits, CONTRADICTION)
+
+    def definite(self) -> Factor:
+        return BlockFactor(self._each(lambda F: F.definite()), self.layout)
