@@ -15,16 +15,25 @@ from ._gaussian.transform import add_noise, cov_transform, to_expectation, to_na
 from ._gaussian.updates import impute, log_evidence, observe
 from ._linalg.functions import diag, explain, factorize, inv, logdet, solve, trace
 from ._linalg.solver import StructuredSolver
+from ._structures.block_diag import BlockDiag
+from ._structures.block_tridiag import BlockTriDiag
+from ._structures.kronecker import Kronecker, KroneckerSum
 from ._structures.low_rank import LowRankUpdate
 from ._structures.sparse import Sparse, graph_precision, intrinsic
+from ._structures.toeplitz import Toeplitz
 
 __all__ = [
+    "BlockDiag",
+    "BlockTriDiag",
     "Factor",
+    "Kronecker",
+    "KroneckerSum",
     "LowRankUpdate",
     "Need",
     "Operator",
     "Sparse",
     "StructuredSolver",
+    "Toeplitz",
     "add_noise",
     "conditional",
     "conditional_variance",

@@ -4,8 +4,7 @@ Each sweep is a scan over blocks. Cyclic reduction has a shallower dependency ch
 but does more than twice the arithmetic and compiles one level for each halving.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import einx
 import jax
@@ -14,7 +13,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from . import dense
-from .batching import as_one_kernel
+from .fusion import scan_as_one_kernel
+from .kronecker import total
 
 Blocks = Float[Array, "T d d"]
 Series = Float[Array, "T d k"]
@@ -27,16 +27,12 @@ class Chain(NamedTuple):
     below: Blocks
 
 
-def _sweep(step: Callable, start: Array, inputs: Any, *, reverse: bool = False) -> Any:
-    def run(start: Array, inputs: Any) -> Any:
-        return lax.scan(step, start, inputs, reverse=reverse)[1]
-
-    small = max(start.shape) <= dense.SMALL
-    return (as_one_kernel(run) if small else run)(start, inputs)
-
-
-def _each(blocks: Blocks, x: Series) -> Series:
-    return jax.vmap(dense.matmul)(blocks, x)
+def each(blocks: Blocks, x: Series) -> Series:
+    """The product at each step."""
+    if not 0 < blocks.shape[2] <= dense.SMALL:
+        return jnp.matmul(blocks, x, precision="highest")
+    # Written out, this fuses into one loop, where a reduction would store its terms.
+    return total(blocks[:, :, j, None] * x[:, None, j] for j in range(blocks.shape[2]))
 
 
 def later(x: Array) -> Array:
@@ -49,95 +45,125 @@ def earlier(x: Array) -> Array:
     return jnp.concatenate([x[1:], jnp.zeros_like(x[:1])])
 
 
-def lower_matmul(chain: Chain, x: Series) -> Series:
-    """The product with the diagonal blocks and those below them."""
-    return _each(chain.diagonal, x) + later(_each(chain.below, x))
-
-
 def matmul(chain: Chain, x: Series) -> Series:
-    return lower_matmul(chain, x) + _each(chain.below.mT, earlier(x))
+    beside = later(each(chain.below, x)) + each(chain.below.mT, earlier(x))
+    return each(chain.diagonal, x) + beside
 
 
-def cholesky(chain: Chain) -> Chain:
-    """The block bidiagonal `L` with `L Lᵀ = chain`. NaN unless that is definite."""
+def diagonal(blocks: Blocks) -> Float[Array, " n"]:
+    return einx.id("t d d -> (t d)", blocks)
 
-    def step(coupling: Array, blocks: Chain) -> tuple[Array, Chain]:
+
+def factorise(chain: Chain) -> Blocks:
+    """The inverses `W` of the blocks on the diagonal of the Cholesky factor `L`.
+
+    The blocks below them are `below Wᵀ`, which need no storing. `W` holds NaN unless
+    the chain is definite.
+    """
+
+    def step(coupling: Array, blocks: Chain) -> tuple[Array, Array]:
         schur = blocks.diagonal - dense.matmul(coupling, coupling.T)
         pivot = dense.cholesky(dense.symmetrize(schur))
-        coupling = dense.solve_lower(pivot, blocks.below.T).T
-        return coupling, Chain(pivot, coupling)
+        return dense.solve_lower(pivot, blocks.below.T).T, dense.invert_lower(pivot)
 
-    return _sweep(step, jnp.zeros_like(chain.diagonal[0]), chain)
+    start = jnp.zeros_like(chain.diagonal[0])
+    return scan_as_one_kernel(step, start, chain, like=chain.diagonal)
 
 
-def solve_lower(lower: Chain, rhs: Series, transpose: bool = False) -> Series:
-    """`L⁻¹ rhs`, or `L⁻ᵀ rhs`."""
+def root_matmul(chain: Chain, whiteners: Blocks, x: Series) -> Series:
+    """`L x`."""
+    own = lax.map(lambda pair: dense.solve_lower(*pair), (whiteners, x))
+    return own + later(each(chain.below, each(whiteners.mT, x)))
 
-    def forward(carried: Array, inputs: tuple) -> tuple[Array, Array]:
-        (pivot, coupling), b = inputs
-        x = dense.solve_lower(pivot, b - carried)
-        return dense.matmul(coupling, x), x
 
-    def backward(following: Array, inputs: tuple) -> tuple[Array, Array]:
-        (pivot, coupling), b = inputs
-        x = dense.solve_lower(pivot, b - dense.matmul(coupling.T, following), True)
+def solve_lower(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
+    """`L⁻¹ rhs`."""
+
+    def step(carried: Array, inputs: tuple) -> tuple[Array, Array]:
+        below, W, b = inputs
+        x = dense.matmul(W, b - carried)
+        return dense.matmul(below, dense.matmul(W.T, x)), x
+
+    inputs = chain.below, whiteners, rhs
+    return scan_as_one_kernel(step, jnp.zeros_like(rhs[0]), inputs, like=rhs)
+
+
+def solve_upper(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
+    """`L⁻ᵀ rhs`."""
+
+    def step(following: Array, inputs: tuple) -> tuple[Array, Array]:
+        below, W, b = inputs
+        x = dense.matmul(W.T, b - dense.matmul(W, dense.matmul(below.T, following)))
         return x, x
 
-    step = backward if transpose else forward
-    return _sweep(step, jnp.zeros_like(rhs[0]), (lower, rhs), reverse=transpose)
+    inputs = chain.below, whiteners, rhs
+    return scan_as_one_kernel(
+        step, jnp.zeros_like(rhs[0]), inputs, like=rhs, reverse=True
+    )
 
 
-def solve_cholesky(lower: Chain, rhs: Series) -> Series:
-    """`(L Lᵀ)⁻¹ rhs`."""
-    return solve_lower(lower, solve_lower(lower, rhs), transpose=True)
+def solve(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
+    return solve_upper(chain, whiteners, solve_lower(chain, whiteners, rhs))
 
 
-def selected_inverse(lower: Chain) -> Chain:
-    """The blocks of `(L Lᵀ)⁻¹` where the chain has blocks, by Takahashi's recursion."""
+def selected_inverse(chain: Chain, whiteners: Blocks) -> Chain:
+    """The inverse's blocks where the chain has blocks, by Takahashi's recursion."""
 
-    def step(following: Array, blocks: Chain) -> tuple[Array, Chain]:
-        identity = jnp.eye(len(following), dtype=following.dtype)
-        whitener = dense.solve_lower(blocks.diagonal, identity)
-        gain = dense.matmul(blocks.below, whitener)
+    def step(following: Array, inputs: tuple) -> tuple[Array, Chain]:
+        below, W = inputs
+        gain = dense.matmul(dense.matmul(below, W.T), W)
         cross = -dense.matmul(following, gain)
-        own = dense.matmul(whitener.T, whitener) - dense.matmul(gain.T, cross)
+        own = dense.matmul(W.T, W) - dense.matmul(gain.T, cross)
         return own, Chain(own, cross)
 
-    return _sweep(step, jnp.zeros_like(lower.diagonal[0]), lower, reverse=True)
+    start, inputs = jnp.zeros_like(whiteners[0]), (chain.below, whiteners)
+    return scan_as_one_kernel(step, start, inputs, like=chain, reverse=True)
 
 
-def inverse_trace(lower: Chain, other: Chain) -> Float[Array, ""]:
-    """`tr((L Lᵀ)⁻¹ other)`."""
-    inverse = selected_inverse(lower)
-    return jnp.sum(inverse.diagonal * other.diagonal + 2 * inverse.below * other.below)
+def sandwich(
+    chain: Chain, whiteners: Blocks, other: Chain, scale: Float[Array, "T d 1"]
+) -> Float[Array, "T d"]:
+    """`diag(Bᵀ chain⁻¹ B)`, where `B` is `other` with its rows times `scale`.
 
-
-def diagonal(chain: Chain) -> Float[Array, " n"]:
-    return einx.id("t d d -> (t d)", chain.diagonal)
+    A column of `B` spans three blocks, so this needs the inverse two blocks out.
+    """
+    own, next_ = selected_inverse(chain, whiteners)
+    gains = each(each(chain.below, whiteners.mT), whiteners)
+    second = -each(earlier(next_), gains)
+    before = later(scale * other.below.mT)
+    here, after = scale * other.diagonal, earlier(scale) * other.below
+    terms = (
+        before * each(later(own), before)
+        + here * (each(own, here) + 2 * each(later(next_), before))
+        + after * (each(earlier(own), after) + 2 * each(next_, here))
+        + after * 2 * each(later(second), before)
+    )
+    return jnp.sum(terms, axis=1)
 
 
 @jax.custom_jvp
-def live_factor(chain: Chain, lower: Chain) -> Chain:
-    """The frozen factor `lower` as a function of `chain`."""
-    return lower
+def live_factor(chain: Chain, whiteners: Blocks) -> Blocks:
+    """The frozen `whiteners` as a function of `chain`."""
+    return whiteners
 
 
 @live_factor.defjvp
-def _live_factor_jvp(primals: tuple, tangents: tuple) -> tuple[Chain, Chain]:
-    chain, lower = primals
-    # The frozen factor may hold a jitter, which its own product includes.
-    below = _each(lower.below, lower.diagonal.mT)
-    squares = (_each(blocks, blocks.mT) for blocks in lower)
-    factored = Chain(next(squares) + later(next(squares)), below)
-    moving = jax.tree.map(lambda a, b: a + (b - lax.stop_gradient(b)), factored, chain)
-    return live_factor(*primals), jax.jvp(cholesky, (moving,), tangents[:1])[1]
+def _live_factor_jvp(primals: tuple, tangents: tuple) -> tuple[Blocks, Blocks]:
+    return jax.jvp(factorise, primals[:1], tangents[:1])
+
+
+def inverse_trace(chain: Chain, whiteners: Blocks, other: Chain) -> Float[Array, ""]:
+    """`tr(chain⁻¹ other)`."""
+    inverse = selected_inverse(chain, live_factor(chain, whiteners))
+    return jnp.sum(inverse.diagonal * other.diagonal + 2 * inverse.below * other.below)
 
 
 @jax.custom_jvp
-def logdet(chain: Chain, lower: Chain) -> Float[Array, ""]:
-    return 2 * jnp.sum(jnp.log(diagonal(lower)))
+def logdet(chain: Chain, whiteners: Blocks) -> Float[Array, ""]:
+    return -2 * jnp.sum(jnp.log(diagonal(whiteners)))
 
 
 @logdet.defjvp
 def _logdet_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return logdet(*primals), inverse_trace(live_factor(*primals), tangents[0])
+    chain, whiteners = primals
+    return logdet(chain, whiteners), inverse_trace(chain, whiteners, tangents[0])

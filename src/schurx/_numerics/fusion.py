@@ -23,6 +23,7 @@ T = TypeVar("T")
 _NEWEST_TESTED = (0, 12)
 # XLA hands larger arrays to threads and libraries, which such a kernel cannot call.
 _MOST_ENTRIES = 1024
+_SHORTEST_SCAN = 64
 _PLAIN_PRIMITIVES = frozenset(
     """
     abs add and broadcast_in_dim concatenate cond convert_element_type copy
@@ -59,22 +60,69 @@ def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
     Batches and derivatives use the ordinary function, and are compiled as usual.
     """
     compiled = jax.jit(function)
-    fused = specialized(compiled, single=_kernel(compiled))
+    fused = _marked(_reading_every_argument(compiled), compiled)
+    return lambda *args: (fused if _is_safe(compiled, *args) else compiled)(*args)
 
-    def call(*args: Any) -> T:
-        safe = (
-            jax.__version_info__[:2] <= _NEWEST_TESTED
-            and jax.default_backend() == "cpu"
-            and jax.device_count() == 1
-            and all(_sizes(args))
-            and _is_plain(compiled.trace(*args).jaxpr.jaxpr)
+
+def scan_as_one_kernel(
+    step: Callable[[Any, Any], tuple[Any, T]],
+    start: Any,
+    inputs: Any,
+    *,
+    like: T,
+    reverse: bool = False,
+) -> T:
+    """The outputs of `lax.scan`, from one kernel if a single step would be safe as one.
+
+    The outputs must depend on `start` and on every input. `like` gives arrays of their
+    shapes, which are copied and written over.
+    """
+    length = len(jax.tree.leaves(inputs)[0])
+
+    def at(index: Any, arrays: Any) -> Any:
+        return jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(
+                x, index, 0, False, allow_negative_indices=False
+            ),
+            arrays,
         )
-        return (fused if safe else compiled)(*args)
 
-    return call
+    def plain(start: Any, inputs: Any, blank: Any = None) -> T:
+        return lax.scan(step, start, inputs, reverse=reverse)[1]
+
+    # The kernel is a bare loop, like those XLA fuses itself. It cannot fill its
+    # outputs with zeros first, because XLA would split that between threads.
+    def loop(start: Any, inputs: Any, blank: T) -> T:
+        def advance(count: Any, state: tuple) -> tuple:
+            index = length - 1 - count if reverse else count
+            carry, output = step(state[0], at(index, inputs))
+            return carry, jax.tree.map(
+                lambda all_, one: lax.dynamic_update_index_in_dim(
+                    all_, one, index, 0, allow_negative_indices=False
+                ),
+                state[1],
+                output,
+            )
+
+        return lax.fori_loop(0, length, advance, (start, blank))[1]
+
+    # XLA unrolls a very short loop, and may then find an argument unused.
+    if length < _SHORTEST_SCAN or not _is_safe(jax.jit(step), start, at(0, inputs)):
+        return plain(start, inputs)
+    return _marked(loop, plain)(start, inputs, like)
 
 
-def _kernel(function: Callable[..., T]) -> Callable[..., T]:
+def _is_safe(compiled: Any, *args: Any) -> bool:
+    return (
+        jax.__version_info__[:2] <= _NEWEST_TESTED
+        and jax.default_backend() == "cpu"
+        and jax.device_count() == 1
+        and all(_sizes(args))
+        and _is_plain(compiled.trace(*args).jaxpr.jaxpr)
+    )
+
+
+def _reading_every_argument(function: Callable[..., T]) -> Callable[..., T]:
     def body(*args: Any) -> T:
         # XLA aborts on a kernel with an unused argument, so each result reads them all.
         corners = [jnp.ravel(leaf)[0].astype(float) for leaf in jax.tree.leaves(args)]
@@ -83,8 +131,12 @@ def _kernel(function: Callable[..., T]) -> Callable[..., T]:
         result = function(*args)
         return jax.tree.map(lambda x: lax.select(never, jnp.zeros_like(x), x), result)
 
+    return body
+
+
+def _marked(kernel: Callable[..., T], ordinary: Callable[..., T]) -> Callable[..., T]:
     def marked(*args: Any) -> T:
-        result = jax.jit(body)(*args)
+        result = jax.jit(kernel)(*args)
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
-    return marked
+    return specialized(ordinary, single=marked)

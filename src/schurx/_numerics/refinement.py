@@ -98,5 +98,5 @@ def least_jitter(
         return result, level, found
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, first)[0])
-    start = blank, jnp.full_like(first, -1), False
+    start = blank, jnp.full_like(first, -1), jnp.array(False)
     return lax.while_loop(lambda state: ~state[2] & (state[1] < limit), again, start)

@@ -1,5 +1,7 @@
 """Symmetric block-tridiagonal matrices: the precisions of Markov chains."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import rules
+from .._core.algebra import add
+from .._core.evidence import Evidence, Update
 from .._core.factor import (
     NOT_DEFINITE,
     NOT_SEMIDEFINITE,
@@ -30,6 +34,7 @@ from .block_diag.combine import square_blocks_of
 from .block_diag.layout import Layout
 from .block_diag.operator import each
 from .jittered import JitteredFactor
+from .posterior import Posterior, update_by_mask, update_in_data_space
 
 
 def _series(chain: Chain, x: Columns) -> Series:
@@ -86,14 +91,17 @@ class BlockTriDiag(Operator):
     def dtype(self) -> np.dtype:
         return self.chain.diagonal.dtype
 
+    def is_batched(self) -> bool:
+        return self.chain.diagonal.ndim > 3
+
     def matmul(self, x: Columns) -> Columns:
-        return block_tridiag.matmul(self.chain, _series(self.chain, x)).reshape(x.shape)
+        return _matmul(self.chain, x)
 
     def transpose(self) -> Operator:
         return self.holding(self.chain.diagonal.mT, self.chain.below)
 
     def diagonal(self) -> Vector:
-        return block_tridiag.diagonal(self.chain)
+        return block_tridiag.diagonal(self.chain.diagonal)
 
     def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
         (diagonal, below), size = self.chain, self.layout.sizes[0]
@@ -123,73 +131,100 @@ class BlockTriDiag(Operator):
         chain, own = lax.stop_gradient((self.chain, self.magnitude()))
         magnitude = roundoff.positive_or_one(own)
 
-        def attempt(chain: Chain) -> tuple[Chain, Array]:
-            lower = block_tridiag.cholesky(chain)
-            return lower, clears_round_off(lambda b: _solve(lower, b), magnitude)
+        def attempt(chain: Chain) -> tuple[Blocks, Array]:
+            whiteners = block_tridiag.factorise(chain)
+            solve = functools.partial(_solve, chain, whiteners)
+            return whiteners, clears_round_off(solve, magnitude)
 
         valid = self.verify_symmetric()
         if need is not Need.SEMIDEFINITE:
-            lower, found = attempt(chain)
+            frozen, found = attempt(chain)
             valid *= require(found, NOT_DEFINITE)
-            return ChainFactor(jnp.zeros_like(own), self.chain, lower, valid)
-        lower, level, found = least_jitter(
+            return ChainFactor(jnp.zeros_like(own), self.chain, frozen, valid)
+        frozen, level, found = least_jitter(
             lambda level: attempt(_add_diagonal(chain, level * magnitude)),
             jnp.asarray(8 * roundoff.epsilon(self.dtype), self.dtype),
         )
         valid *= require(found, NOT_SEMIDEFINITE)
-        return ChainFactor(level * magnitude, self.chain, lower, valid)
+        jitter = level * magnitude
+        return ChainFactor(jitter, _add_diagonal(self.chain, jitter), frozen, valid)
 
     def plan(self) -> str:
         length, size = self.chain.diagonal.shape[-3:-1]
         return f"block Cholesky along T = {length} blocks of size d = {size}, O(Td³)"
 
 
-def _solve(lower: Chain, rhs: Columns) -> Columns:
-    return block_tridiag.solve_cholesky(lower, _series(lower, rhs)).reshape(rhs.shape)
+def _matmul(chain: Chain, x: Columns) -> Columns:
+    return block_tridiag.matmul(chain, _series(chain, x)).reshape(x.shape)
+
+
+def _solve(chain: Chain, whiteners: Blocks, rhs: Columns) -> Columns:
+    return block_tridiag.solve(chain, whiteners, _series(chain, rhs)).reshape(rhs.shape)
 
 
 class ChainFactor(JitteredFactor):
     chain: Chain
-    frozen: Chain
+    """With the jitter added."""
+    frozen: Blocks
     valid: Scalar
 
     @property
     def magnitude(self) -> Vector:
-        return jnp.abs(block_tridiag.diagonal(self.chain))
+        return block_tridiag.diagonal(self.chain.diagonal) - self.jitter
 
     @property
-    def lower(self) -> Chain:
-        return block_tridiag.live_factor(self.chain, self.frozen)
+    def _live(self) -> tuple[Chain, Blocks]:
+        return self.chain, block_tridiag.live_factor(self.chain, self.frozen)
 
     def solve(self, rhs: Columns) -> Columns:
-        def product(x: Columns) -> Columns:
-            return block_tridiag.matmul(self.chain, _series(self.chain, x)).reshape(
-                x.shape
-            )
-
-        return self.valid * implicit_solve(
-            product, lambda b: _solve(self.frozen, b), rhs
-        )
+        product = functools.partial(_matmul, self.chain)
+        solve = functools.partial(_solve, self.chain, self.frozen)
+        return self.valid * implicit_solve(product, solve, rhs)
 
     def logdet(self) -> Scalar:
         return self.valid * block_tridiag.logdet(self.chain, self.frozen)
 
     def inverse_diagonal(self) -> Vector:
-        return self.valid * block_tridiag.diagonal(
-            block_tridiag.selected_inverse(self.lower)
-        )
+        inverse = block_tridiag.selected_inverse(*self._live)
+        return self.valid * block_tridiag.diagonal(inverse.diagonal)
+
+    def sandwich(self, other: Chain, seen: Series) -> Vector:
+        """`diag(other S A⁻¹ S other)` for the diagonal `S` of `seen`."""
+        return self.valid * block_tridiag.sandwich(*self._live, other, seen).ravel()
 
     def _white(self, key: PRNGKeyArray, count: int) -> Series:
         shape = (*self.chain.diagonal.shape[:2], count)
         return self.valid * jax.random.normal(key, shape, self.jitter.dtype)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        draws = block_tridiag.lower_matmul(self.lower, self._white(key, count))
+        draws = block_tridiag.root_matmul(*self._live, self._white(key, count))
         return (self.magnitude > 0)[:, None] * lax.collapse(draws, 0, 2)
 
     def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns:
-        draws = block_tridiag.solve_lower(self.lower, self._white(key, count), True)
+        draws = block_tridiag.solve_upper(*self._live, self._white(key, count))
         return lax.collapse(draws, 0, 2)
+
+
+class ChainPosterior(Posterior):
+    """The posterior of a block-tridiagonal covariance `K` under blockwise noise."""
+
+    def _explained(self) -> Vector:
+        assert isinstance(self.prior, BlockTriDiag)
+        assert isinstance(self.innovation, ChainFactor)
+        seen = self._seen(jnp.ones((self.keep.size, 1), self.dtype))
+        chain = self.prior.chain
+        explained = self.innovation.sandwich(chain, _series(chain, seen))
+        return self.keep.take(explained)
+
+
+@rules.updates.register(BlockTriDiag, priority=10)
+def _update(prior: BlockTriDiag, evidence: Evidence) -> Update | None:
+    picked, noise = evidence.selection, evidence.noise
+    if picked is None or picked.index is not None:
+        return update_by_mask(prior, evidence)
+    if noise is not None and not isinstance(add(prior, noise), BlockTriDiag):
+        return None
+    return update_in_data_space(prior, evidence, ChainPosterior)
 
 
 @rules.sums.register(BlockTriDiag, Operator)
@@ -211,7 +246,7 @@ def _transform(transform: Operator, cov: BlockTriDiag) -> Operator | None:
     if pulled is None:
         return None
     (right,) = each(lambda J: J.as_matrix(), pulled)
-    times = jax.vmap(dense.matmul)
+    times = block_tridiag.each
     diagonal = jax.vmap(dense.symmetrize)(
         times(right.mT, times(cov.chain.diagonal, right))
     )
@@ -225,4 +260,4 @@ def _solve_trace(a: BlockTriDiag, b: BlockTriDiag) -> Scalar | None:
     if a.layout != b.layout:
         return None
     factor = a.factor(Need.DEFINITE)
-    return factor.valid * block_tridiag.inverse_trace(factor.lower, b.chain)
+    return factor.valid * block_tridiag.inverse_trace(a.chain, factor.frozen, b.chain)

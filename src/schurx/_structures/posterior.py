@@ -1,6 +1,7 @@
 """The lazy covariance after an update in data space, and that update itself."""
 
 import dataclasses
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -203,7 +204,10 @@ def innovation_cov(prior: Operator, evidence: Evidence) -> Operator:
 
 
 def posterior_of(
-    prior: Operator, evidence: Evidence, keep: Selection | None = None
+    prior: Operator,
+    evidence: Evidence,
+    keep: Selection | None = None,
+    kind: Callable[..., Posterior] = Posterior,
 ) -> tuple[Vector, Posterior]:
     """The shift of the mean and the covariance, of `keep` or of every variable."""
     valid = prior.verify_symmetric(evidence.selection)
@@ -225,7 +229,7 @@ def posterior_of(
         noise = evidence.noise.diagonal()
         lost = (noise > 0) & (noise < 8 * epsilon(prior.dtype) * innovation.magnitude())
         valid *= require(~(lost & evidence.seen), TOO_VAGUE)
-    cov = Posterior(
+    cov = kind(
         prior,
         evidence.design,
         evidence.noise,
@@ -239,12 +243,14 @@ def posterior_of(
 
 
 @rules.updates.register(Operator, priority=-100)
-def update_in_data_space(prior: Operator, evidence: Evidence) -> Update:
+def update_in_data_space(
+    prior: Operator, evidence: Evidence, kind: Callable[..., Posterior] = Posterior
+) -> Update:
     def log_evidence() -> Scalar:
         factor = innovation_cov(prior, evidence).factor(Need.DEFINITE)
         return prior.verify_symmetric(evidence.selection) * evidence.log_density(factor)
 
-    return Update(lambda: posterior_of(prior, evidence), log_evidence)
+    return Update(lambda: posterior_of(prior, evidence, kind=kind), log_evidence)
 
 
 def update_by_mask(prior: Operator, evidence: Evidence) -> Update | None:

@@ -60,6 +60,9 @@ class Toeplitz(Grid):
     def symmetric(self) -> bool:
         return True
 
+    def is_batched(self) -> bool:
+        return self.column.ndim > 1
+
     def matmul(self, x: Columns) -> Columns:
         return toeplitz.matmul(self.column, x)
 

@@ -20,7 +20,7 @@ from ..inverse import Inverse
 from ..kronecker import Kronecker
 from ..posterior import Posterior, update_by_mask
 from .layout import Layout
-from .operator import BlockDiag, each, split_mask
+from .operator import BlockDiag, each, split_mask, summed
 
 Batches = Sequence[Operator]
 
@@ -180,7 +180,7 @@ def _update(prior: BlockDiag, evidence: Evidence) -> Update | None:
         terms = each(
             lambda *block: rules.updates(*block).log_evidence(), prior.batches, parts
         )
-        total = sum(map(jnp.sum, terms))
+        total = summed(terms)
         return require(~jnp.isnan(total), NOT_DEFINITE) * total
 
     return Update(posterior, log_evidence)
@@ -190,9 +190,7 @@ def _update(prior: BlockDiag, evidence: Evidence) -> Update | None:
 def _solve_trace(a: BlockDiag, b: Operator) -> Scalar | None:
     blocks = square_blocks_of(b, a.rows) if a.square_blocks else None
     return (
-        None
-        if blocks is None
-        else sum(map(jnp.sum, each(rules.solve_traces, a.batches, blocks)))
+        None if blocks is None else summed(each(rules.solve_traces, a.batches, blocks))
     )
 
 
@@ -203,4 +201,4 @@ def _divergence(p: Operator, q: Operator) -> Scalar | None:
     first, second = square_blocks_of(p, layout), square_blocks_of(q, layout)
     if first is None or second is None:
         return None
-    return sum(map(jnp.sum, each(rules.divergences, first, second)))
+    return summed(each(rules.divergences, first, second))

@@ -44,6 +44,11 @@ def each(function: Callable, *batches: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(map(eqx.filter_vmap(function), *batches))
 
 
+def summed(batches: Sequence[Array]) -> Array:
+    """The sum over every block."""
+    return jnp.concatenate(list(batches)).sum(axis=0)
+
+
 def _as_batch(
     block: MatrixLike, name: str, dtype: np.dtype
 ) -> tuple[Operator, int | None]:
@@ -155,6 +160,9 @@ class BlockDiag(Operator):
     def semidefinite(self) -> bool:
         return all(batch.semidefinite for batch in self.batches)
 
+    def is_batched(self) -> bool:
+        return any(each(lambda B: B.is_batched(), self.batches))
+
     def matmul(self, x: Columns) -> Float[Array, "m k"]:
         parts = self.columns.split(x)
         return self.rows.join(each(lambda B, x: B.matmul(x), self.batches, parts))
@@ -254,11 +262,11 @@ class BlockFactor(Factor):
         return self._joined(lambda F, b: F.solve(b), rhs)
 
     def inv_quad(self, rhs: Columns) -> Float[Array, " k"]:
-        return sum(part.sum(0) for part in self._each(lambda F, b: F.inv_quad(b), rhs))
+        return summed(self._each(lambda F, b: F.inv_quad(b), rhs))
 
     def logdet(self) -> Scalar:
         parts = self._each(lambda F: F.logdet())
-        return _all_valid(parts, NOT_DEFINITE) * sum(map(jnp.sum, parts))
+        return _all_valid(parts, NOT_DEFINITE) * summed(parts)
 
     def inverse_diagonal(self) -> Vector:
         return self._joined(lambda F: F.inverse_diagonal())

@@ -225,7 +225,7 @@ class IteratedFactor(_KeptFactor):
     floor: Scalar | None
 
     def _approximate(self, rhs: Columns) -> Columns:
-        if self.excess is None:
+        if self.excess is None or self.floor is None:
             pull = self.whole.solve(rhs)
             return pull - self.whole.solve(self._gaps_by_cg(pull))
         positive = jnp.all(~self.keep | (self.excess >= 0)) & (self.floor > 0)

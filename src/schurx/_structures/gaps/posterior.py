@@ -1,6 +1,7 @@
 """Readings of a grid's cells, and all the posterior variances at once."""
 
 import dataclasses
+import functools
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -15,7 +16,6 @@ from ..diagonal import Diagonal
 from ..posterior import (
     Posterior,
     innovation_cov,
-    posterior_of,
     update_by_mask,
     update_in_data_space,
 )
@@ -71,13 +71,8 @@ def grid_update(
     prior: Operator, evidence: Evidence, kind: type[GridPosterior]
 ) -> Update:
     """The usual update, with a covariance of this kind."""
-
-    def posterior() -> tuple[Vector, Operator]:
-        shift, cov = posterior_of(prior, evidence)
-        fields = {f.name: getattr(cov, f.name) for f in dataclasses.fields(cov)}
-        return shift, kind(**fields, method=innovation_cov(prior, evidence).plan())
-
-    return Update(posterior, update_in_data_space(prior, evidence).log_evidence)
+    method = innovation_cov(prior, evidence).plan()
+    return update_in_data_space(prior, evidence, functools.partial(kind, method=method))
 
 
 @rules.updates.register(Grid | Uneven, priority=12)

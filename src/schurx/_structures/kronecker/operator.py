@@ -15,7 +15,7 @@ from ..._core.factor import Columns, Factor, Need, Scalar, Vector
 from ..._core.inputs import MatrixLike, as_operator, common_dtype
 from ..._core.operator import Operator
 from ..._core.selection import Mask, Selection
-from ..._numerics.kronecker import outer
+from ..._numerics.kronecker import outer, total
 from ..._numerics.roundoff import positive_or_one, safe_sqrt
 from ..diagonal import Diagonal
 from ..gaps import Grid, GridFactor
@@ -247,7 +247,7 @@ class KroneckerFactor(GridFactor):
 
     def logdet(self) -> Scalar:
         copies = (len(self.jitter) // side for side in self._sides)
-        return sum(k * F.logdet() for k, F in zip(copies, self.factors, strict=True))
+        return total(k * F.logdet() for k, F in zip(copies, self.factors, strict=True))
 
     def inverse_diagonal(self) -> Vector:
         return outer(factor.inverse_diagonal() for factor in self.factors).ravel()

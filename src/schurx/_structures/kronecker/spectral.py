@@ -62,7 +62,7 @@ class SpectralFactor(GridFactor):
 
         With a `headroom`, a singular sum gets a jitter in proportion to the metric.
         """
-        basis = kronecker.diagonalise(terms + (metric,) * (metric is not None), grid)
+        basis = kronecker.diagonalise(terms + ((metric,) if metric else ()), grid)
         own = basis._replace(values=basis.values[: len(terms)])
         jitter = jnp.zeros_like(own.spectrum)
         if metric is None or headroom is None:
