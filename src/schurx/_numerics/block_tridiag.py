@@ -64,7 +64,8 @@ def factorise(chain: Chain) -> Blocks:
     def step(coupling: Array, blocks: Chain) -> tuple[Array, Array]:
         schur = blocks.diagonal - dense.matmul(coupling, coupling.T)
         pivot = dense.cholesky(dense.symmetrize(schur))
-        return dense.solve_lower(pivot, blocks.below.T).T, dense.invert_lower(pivot)
+        whitener = dense.solve_lower(pivot, jnp.eye(len(pivot), dtype=pivot.dtype))
+        return dense.solve_lower(pivot, blocks.below.T).T, whitener
 
     start = jnp.zeros_like(chain.diagonal[0])
     return scan_as_one_kernel(step, start, chain, like=chain.diagonal)

@@ -20,8 +20,7 @@ from .._numerics.refinement import clears_round_off, least_jitter
 from .._numerics.roundoff import epsilon, positive_or_one
 from .diagonal import Diagonal
 from .gaps import Grid, GridFactor
-from .gaps.factors import NOT_SOLVED
-from .gaps.operator import HEADROOM
+from .gaps.factors import NOT_SOLVED, WHOLE_SINGULAR, headroom
 
 
 class Toeplitz(Grid):
@@ -78,7 +77,7 @@ class Toeplitz(Grid):
     def scaled(self, scalar: Scalar) -> Operator:
         return Toeplitz(scalar * self.column)
 
-    def whole_factor(self, need: Need, headroom: int) -> "ToeplitzFactor":
+    def whole_factor(self, need: Need, for_gaps: bool = False) -> "ToeplitzFactor":
         column = lax.stop_gradient(self.column)
         unit = positive_or_one(column[0])
         norm = jnp.maximum(toeplitz.norm_bound(column), unit)
@@ -89,14 +88,14 @@ class Toeplitz(Grid):
             return elimination, clears_round_off(solve, jnp.full_like(column, norm / 2))
 
         if need is Need.SEMIDEFINITE:
-            first = headroom * epsilon(self.dtype) * norm / unit
+            first = headroom(for_gaps) * epsilon(self.dtype) * norm / unit
             elimination, level, found = least_jitter(attempt, first)
             found &= (column[0] > 0) | jnp.all(column == 0)
             valid = require(found, NOT_SEMIDEFINITE)
         else:
             level = jnp.zeros_like(unit)
             elimination, found = attempt(level)
-            valid = require(found, NOT_DEFINITE)
+            valid = require(found, WHOLE_SINGULAR if for_gaps else NOT_DEFINITE)
         jitter = jnp.full_like(column, level * unit)
         return ToeplitzFactor(
             jitter, self.column.at[0].add(level * unit), elimination, valid
@@ -105,14 +104,14 @@ class Toeplitz(Grid):
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         n, spectrum = self.shape[0], toeplitz.circulant_spectrum(self.column)
         white = jax.random.normal(key, (max(2 * n - 2, 1), count), self.dtype)
-        floor = -HEADROOM * epsilon(self.dtype) * jnp.max(spectrum)
+        floor = -headroom(False) * epsilon(self.dtype) * jnp.max(spectrum)
         embeds = jnp.min(spectrum) >= floor
 
         def quick() -> Columns:
             return toeplitz.circulant_root_matmul(spectrum, white)
 
         def careful() -> Columns:
-            factor = self.whole_factor(Need.SEMIDEFINITE, HEADROOM)
+            factor = self.whole_factor(Need.SEMIDEFINITE)
             slow = factor.valid * toeplitz.cholesky_matmul(factor.column, white[:n])
             return jnp.where(embeds, quick(), slow)
 
@@ -154,6 +153,6 @@ def _add(a: Toeplitz, b: Toeplitz | Diagonal) -> Operator | None:
 
 @rules.solve_traces.register(Toeplitz, Toeplitz)
 def _solve_trace(a: Toeplitz, b: Toeplitz) -> Scalar:
-    factor = a.whole_factor(Need.DEFINITE, HEADROOM)
+    factor = a.whole_factor(Need.DEFINITE)
     traces = toeplitz.inverse_traces(factor.column, factor.elimination)
     return factor.valid * jnp.sum(traces * b.column)

@@ -97,8 +97,8 @@ class BlockDiag(Operator):
     Examples:
         >>> import numpy as np, schurx as sx
         >>> cov = sx.BlockDiag([[4]], np.tile([[2, 1], [1, 2]], (1000, 1, 1)))
-        >>> cov.shape, sx.solve(cov, np.ones(2001))[:3].round(4).tolist()
-        ((2001, 2001), [0.25, 0.3333, 0.3333])
+        >>> cov.shape, cov.mv(np.ones(2001))[:3].tolist()
+        ((2001, 2001), [4.0, 3.0, 3.0])
     """
 
     batches: tuple[Operator, ...]

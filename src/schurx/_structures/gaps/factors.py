@@ -36,12 +36,25 @@ NOT_SOLVED = (
     "The solve on this grid did not reach a residual near round-off: the matrix is "
     "too near singular, or it is indefinite. Add noise, or use float64."
 )
+WHOLE_SINGULAR = (
+    "Gaps and pins are eliminated through the complete grid, which is singular or "
+    "indefinite. Add noise to a covariance. Give a precision as `Sparse`, or add a "
+    "small multiple of the identity."
+)
 NOT_EXACT = (
     f"With more than {MOST_GAPS} gaps, or noise that varies by cell, a grid this large "
     "has exact means and draws, but no exact variances or log-determinant. Estimate "
     "variances from `sample`, take the `marginal` of a few cells, or wrap the "
     "covariance in `Iterative` with a key."
 )
+
+
+def headroom(for_gaps: bool) -> int:
+    """The jitter of a singular grid, in roundings of its norm.
+
+    Eliminating gaps needs more room above round-off than a plain solve does.
+    """
+    return 1024 if for_gaps else 16
 
 
 class GridFactor(JitteredFactor):
@@ -183,7 +196,9 @@ class SchurFactor(_KeptFactor):
         pull = self.whole.solve(rhs)
         if self.bounded:
             return pull - self.whole.solve(direct(pull))
-        force = lax.cond(self._overflows, self._gaps_by_cg, direct, pull)
+        force = lax.cond(
+            self._overflows, lambda: self._gaps_by_cg(pull), lambda: direct(pull)
+        )
         return pull - self.whole.solve(force)
 
     def logdet(self) -> Scalar:
@@ -229,7 +244,9 @@ class IteratedFactor(_KeptFactor):
             pull = self.whole.solve(rhs)
             return pull - self.whole.solve(self._gaps_by_cg(pull))
         positive = jnp.all(~self.keep | (self.excess >= 0)) & (self.floor > 0)
-        return lax.cond(positive, self._on_the_excess, self._directly, rhs)
+        return lax.cond(
+            positive, lambda: self._on_the_excess(rhs), lambda: self._directly(rhs)
+        )
 
     def _on_the_excess(self, rhs: Columns) -> Columns:
         """Woodbury's identity, with a gap as infinite noise.

@@ -16,16 +16,14 @@ from .factors import MOST_GAPS, GridFactor, IteratedFactor, SchurFactor
 
 # Up to this size a dense factor is quick, and it asks nothing of the whole grid.
 _SMALL_GRID = 1024
-# Eliminating gaps needs more room above round-off than a plain solve does.
-GAP_HEADROOM, HEADROOM = 1024, 16
 
 
 class Grid(Operator):
     """A structure with a fast factor, which a missing cell would break."""
 
     @abc.abstractmethod
-    def whole_factor(self, need: Need, headroom: int) -> GridFactor:
-        """The factor. A singular matrix gets `headroom` roundings of its norm."""
+    def whole_factor(self, need: Need, for_gaps: bool = False) -> GridFactor:
+        """The factor, on its own or as the start of one for a grid with gaps."""
 
     @property
     def has_noise(self) -> bool:
@@ -33,7 +31,7 @@ class Grid(Operator):
         return False
 
     def factor(self, need: Need) -> Factor:
-        return self.whole_factor(need, HEADROOM)
+        return self.whole_factor(need)
 
     def masked(self, mask: Mask) -> Operator | None:
         n = self.shape[0]
@@ -42,6 +40,9 @@ class Grid(Operator):
             return None
         if mask.most_gaps is None and gaps <= MOST_GAPS:
             return None
+        return self.with_gaps(mask)
+
+    def with_gaps(self, mask: Mask) -> Operator:
         return Gapped(self, mask, 1.0)
 
     def submatrix(self, rows: Selection, columns: Selection) -> Operator | None:
@@ -55,6 +56,11 @@ def is_few(cells: Selection) -> bool:
     return len(cells) <= min(cells.size // 2, MOST_GAPS)
 
 
+def has_few_gaps(mask: Mask) -> bool:
+    """Whether the gaps can be eliminated. A traced mask is given the chance."""
+    return mask.most_gaps is None or mask.most_gaps <= MOST_GAPS
+
+
 class _FewCells(Submatrix):
     def _padded(self) -> None:
         return None
@@ -63,14 +69,10 @@ class _FewCells(Submatrix):
 class Gapped(Masked):
     """A grid with the identity in place of its missing cells."""
 
-    @property
-    def _few_gaps(self) -> bool:
-        return self.mask.most_gaps is None or self.mask.most_gaps <= MOST_GAPS
-
     def factor(self, need: Need) -> Factor:
         assert isinstance(self.parent, Grid)
-        whole = self.parent.whole_factor(need, GAP_HEADROOM)
-        if self._few_gaps:
+        whole = self.parent.whole_factor(need, for_gaps=True)
+        if has_few_gaps(self.mask):
             return SchurFactor.of(self, self.mask, whole)
         return IteratedFactor(self, self.mask.keep, whole, None, None)
 
@@ -80,7 +82,7 @@ class Gapped(Masked):
         return masked(self.parent, Mask(self.mask.keep & mask.keep, most))
 
     def plan(self) -> str:
-        if not self._few_gaps:
+        if not has_few_gaps(self.mask):
             return f"conjugate gradients on the gaps, over: {self.parent.plan()}"
         room = MOST_GAPS if self.mask.most_gaps is None else self.mask.most_gaps
         return (
@@ -117,12 +119,9 @@ class _MaskedUneven(Masked):
         # Where some cell adds nothing, the average stands in, with a pin as a spring.
         average = jnp.mean(jnp.where(keep, jnp.abs(values), own))
         floor = jnp.where(least > 0, least, average)
-        even = add(grid, Diagonal(floor, len(keep)))
-        even = lax.stop_gradient(even)
-        whole = (
-            even.whole_factor(need, GAP_HEADROOM) if isinstance(even, Grid) else None
-        )
-        assert whole is not None
+        even = lax.stop_gradient(add(grid, Diagonal(floor, len(keep))))
+        assert isinstance(even, Grid)
+        whole = even.whole_factor(need, for_gaps=True)
         return IteratedFactor(self, keep, whole, values - floor, floor)
 
     def plan(self) -> str:

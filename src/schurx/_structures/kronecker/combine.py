@@ -15,7 +15,6 @@ from ..._numerics.kronecker import product, total
 from ..diagonal import Diagonal
 from ..factorized import unwrapped
 from ..gaps import GridPosterior, SchurFactor, grid_update
-from ..gaps.operator import HEADROOM
 from ..inverse import Inverse, invert
 from .operator import Kronecker
 from .spectral import SpectralFactor, as_term, is_uniform
@@ -141,7 +140,7 @@ def _spectral_trace(a: Separable, b: Kronecker | Separable) -> Scalar | None:
     terms = b.terms if isinstance(b, Separable) else (b,)
     if _on_sides(terms[0], a.sides) is None:
         return None
-    factor = a.whole_factor(Need.DEFINITE, HEADROOM)
+    factor = a.whole_factor(Need.DEFINITE)
     return total(factor.inverse_trace(as_term(term.factors)) for term in terms)
 
 

@@ -19,7 +19,7 @@ from ..._numerics.kronecker import outer, total
 from ..._numerics.roundoff import positive_or_one, safe_sqrt
 from ..diagonal import Diagonal
 from ..gaps import Grid, GridFactor
-from .spectral import SpectralFactor, as_term, headroom_for, is_uniform
+from .spectral import as_term, is_uniform, spectral_factor
 
 # Past this side, a factor's own structure is worth more than its eigenbasis.
 _LONGEST_EIGENBASIS = 4096
@@ -159,7 +159,7 @@ class Kronecker(Grid):
         factors = tuple(factor.factor(need) for factor in self.factors)
         return KroneckerFactor(jnp.zeros(self.shape[0], self.dtype), factors)
 
-    def whole_factor(self, need: Need, headroom: int) -> GridFactor:
+    def whole_factor(self, need: Need, for_gaps: bool = False) -> GridFactor:
         if not self._has_short_sides:
             return self._by_factors(Need.DEFINITE)
         term = as_term(self.factors)
@@ -167,13 +167,8 @@ class Kronecker(Grid):
             jnp.diag(positive_or_one(jnp.diagonal(F))) if F.ndim else jnp.ones_like(F)
             for F in lax.stop_gradient(term)
         )
-        return SpectralFactor.of(
-            (term,),
-            self.sides,
-            self.verify_symmetric(),
-            metric=metric,
-            headroom=headroom_for(need, headroom),
-        )
+        valid = self.verify_symmetric()
+        return spectral_factor((term,), self.sides, metric, valid, need, for_gaps)
 
     def factor(self, need: Need) -> Factor:
         if not self.square_factors:

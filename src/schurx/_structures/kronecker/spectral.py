@@ -1,9 +1,9 @@
 """The factor of Kronecker products that one eigenbasis per axis makes diagonal."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._core.factor import (
@@ -22,6 +22,7 @@ from ..._numerics.kronecker_inverse import CellSolver, identity
 from ..._numerics.roundoff import epsilon, leeway, positive_or_one
 from ..diagonal import Diagonal
 from ..gaps import GridFactor
+from ..gaps.factors import WHOLE_SINGULAR, headroom
 
 
 def is_uniform(operator: Operator) -> bool:
@@ -50,32 +51,16 @@ class SpectralFactor(GridFactor):
 
     @classmethod
     def of(
-        cls,
-        terms: Terms,
-        grid: Sequence[int],
-        valid: Scalar | float,
-        *,
-        metric: Term | None,
-        headroom: int | None,
+        cls, terms: Terms, basis: Eigenbasis, valid: Scalar | float, message: str
     ) -> "SpectralFactor":
-        """Diagonalise the terms together with `metric`, a positive diagonal term.
-
-        With a `headroom`, a singular sum gets a jitter in proportion to the metric.
-        """
-        basis = kronecker.diagonalise(terms + ((metric,) if metric else ()), grid)
-        own = basis._replace(values=basis.values[: len(terms)])
-        jitter = jnp.zeros_like(own.spectrum)
-        if metric is None or headroom is None:
-            basis, message = own, NOT_DEFINITE
-        else:
-            first, *others = basis.values[-1]
-            level = _jitter_level(own.spectrum / outer(basis.values[-1]), headroom)
-            terms += ((level * metric[0], *metric[1:]),)
-            basis = own._replace(values=(*own.values, (level * first, *others)))
-            jitter, message = _diagonal(terms[-1], grid), NOT_SEMIDEFINITE
         size = kronecker.total(jnp.abs(outer(values)) for values in basis.values)
         valid *= require(basis.spectrum > 4 * epsilon(size.dtype) * size, message)
-        return cls(jitter.ravel(), terms, basis, jnp.asarray(valid, size.dtype))
+        return cls(
+            jnp.zeros(size.size, size.dtype),
+            terms,
+            basis,
+            jnp.asarray(valid, size.dtype),
+        )
 
     @property
     def magnitude(self) -> Vector:
@@ -126,14 +111,34 @@ class SpectralFactor(GridFactor):
         return lambda weights: solver.combination(image, self.valid * weights)
 
 
-def _jitter_level(eigenvalues: Float[Array, "*grid"], headroom: int) -> Scalar:
+def spectral_factor(
+    terms: Terms,
+    grid: Sequence[int],
+    metric: Term | None,
+    valid: Scalar | float,
+    need: Need,
+    for_gaps: bool,
+) -> SpectralFactor:
+    """Diagonalise the terms together with `metric`, a positive diagonal term.
+
+    If `need` allows a singular sum, its jitter is in proportion to the metric.
+    """
+    joint = kronecker.diagonalise(terms + ((metric,) if metric else ()), grid)
+    basis = joint._replace(values=joint.values[: len(terms)])
+    if metric is None or need is not Need.SEMIDEFINITE:
+        message = WHOLE_SINGULAR if for_gaps else NOT_DEFINITE
+        return SpectralFactor.of(terms, basis, valid, message)
+    first, *others = joint.values[-1]
+    level = _jitter_level(basis.spectrum / outer(joint.values[-1]), for_gaps)
+    jitter = level * metric[0], *metric[1:]
+    basis = basis._replace(values=(*basis.values, (level * first, *others)))
+    factor = SpectralFactor.of((*terms, jitter), basis, valid, NOT_SEMIDEFINITE)
+    return dataclasses.replace(factor, jitter=_diagonal(jitter, grid).ravel())
+
+
+def _jitter_level(eigenvalues: Float[Array, "*grid"], for_gaps: bool) -> Scalar:
     """Zero, unless the least eigenvalue is lost in the round-off of a variance."""
-    eigenvalues, eps = lax.stop_gradient(eigenvalues), epsilon(eigenvalues.dtype)
-    typical = positive_or_one(jnp.mean(eigenvalues))
-    level = headroom * eps * jnp.maximum(jnp.max(eigenvalues), typical)
+    eps, typical = epsilon(eigenvalues.dtype), positive_or_one(jnp.mean(eigenvalues))
+    level = headroom(for_gaps) * eps * jnp.maximum(jnp.max(eigenvalues), typical)
     level = jnp.minimum(level, leeway(eigenvalues.dtype) * typical)
     return jnp.where(jnp.min(eigenvalues) <= 4 * eps * typical, level, 0)
-
-
-def headroom_for(need: Need, headroom: int) -> int | None:
-    return headroom if need is Need.SEMIDEFINITE else None

@@ -13,14 +13,16 @@ from ..._core.algebra import add, scale
 from ..._core.factor import Columns, Need, Scalar, Vector
 from ..._core.inputs import MatrixLike
 from ..._core.operator import Operator
-from ..._core.selection import Selection
+from ..._core.selection import Mask, Selection
 from ..._numerics.kronecker import total
 from ..._numerics.kronecker_inverse import identity
 from ..._numerics.roundoff import epsilon
 from ..diagonal import Diagonal
 from ..gaps import Grid
+from ..gaps.operator import Uneven, has_few_gaps
 from .operator import Kronecker, as_factors
-from .spectral import SpectralFactor, as_term, headroom_for
+from .pinned import PinnedLattice
+from .spectral import SpectralFactor, as_term, spectral_factor
 
 
 def on_one_axis(factor: Operator, axis: int, sides: tuple[int, ...]) -> Kronecker:
@@ -76,19 +78,15 @@ class Separable(Grid):
     def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
         return math.prod(child.verify_symmetric() for child in self.children())
 
-    def whole_factor(self, need: Need, headroom: int) -> SpectralFactor:
+    def whole_factor(self, need: Need, for_gaps: bool = False) -> SpectralFactor:
         terms = tuple(as_term(term.factors) for term in self.terms)
         # Two matrices on one axis leave no freedom to keep the identity diagonal.
         crowded = any(
             sum(F.ndim for F in axis) > 2 for axis in zip(*terms, strict=True)
         )
-        return SpectralFactor.of(
-            terms,
-            self.sides,
-            self.verify_symmetric(),
-            metric=None if crowded else identity(terms[0]),
-            headroom=headroom_for(need, headroom),
-        )
+        metric = None if crowded else identity(terms[0])
+        valid = self.verify_symmetric()
+        return spectral_factor(terms, self.sides, metric, valid, need, for_gaps)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         # Independent draws of the terms need no eigenvectors, so they are smooth.
@@ -178,6 +176,12 @@ class KroneckerSum(Separable):
 
     def scaled(self, scalar: Scalar) -> Operator:
         return KroneckerSum(*(scale(factor, scalar) for factor in self.factors))
+
+    def with_gaps(self, mask: Mask) -> Operator:
+        if has_few_gaps(mask):
+            return PinnedLattice(self, mask, 1.0)
+        # Many pins make a precision well conditioned, so iterate on it directly.
+        return Uneven(self, Diagonal(jnp.zeros(self.shape[0], self.dtype))).masked(mask)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         # Moving a multiple of the identity between factors leaves the sum as it is.
