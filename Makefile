@@ -1,0 +1,43 @@
+# Each target sets up what it needs in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(abspath $(VENV))/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test exhaustive lint notebooks lab docs bench
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/mauna_loa.py
+
+test: $(VENV)/.has-test
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(TESTS)
+
+exhaustive: $(VENV)/.has-test
+	$(MAKE) test TESTS="-m exhaustive"
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: $(VENV)/.has-notebooks
+	$(BIN)/python notebooks/run.py $(NOTEBOOKS)
+
+lab: $(VENV)/.has-notebooks
+	$(BIN)/jupyter lab notebooks
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(SUITES)
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(INSTALL) --editable ".[$*]"
+	touch $@
