@@ -27,12 +27,12 @@ class Chain(NamedTuple):
     below: Blocks
 
 
-def each(blocks: Blocks, x: Series) -> Series:
-    """The product at each step."""
-    if not 0 < blocks.shape[2] <= dense.SMALL:
-        return jnp.matmul(blocks, x, precision="highest")
+def times(a: Array, b: Array) -> Array:
+    """`a @ b` on the last two axes."""
+    if not 0 < a.shape[-1] <= dense.SMALL:
+        return jnp.matmul(a, b, precision="highest")
     # Written out, this fuses into one loop, where a reduction would store its terms.
-    return total(blocks[:, :, j, None] * x[:, None, j] for j in range(blocks.shape[2]))
+    return total(a[..., j, None] * b[..., None, j, :] for j in range(a.shape[-1]))
 
 
 def later(x: Array) -> Array:
@@ -46,8 +46,8 @@ def earlier(x: Array) -> Array:
 
 
 def matmul(chain: Chain, x: Series) -> Series:
-    beside = later(each(chain.below, x)) + each(chain.below.mT, earlier(x))
-    return each(chain.diagonal, x) + beside
+    beside = later(times(chain.below, x)) + times(chain.below.mT, earlier(x))
+    return times(chain.diagonal, x) + beside
 
 
 def diagonal(blocks: Blocks) -> Float[Array, " n"]:
@@ -62,7 +62,7 @@ def factorise(chain: Chain) -> Blocks:
     """
 
     def step(coupling: Array, blocks: Chain) -> tuple[Array, Array]:
-        schur = blocks.diagonal - dense.matmul(coupling, coupling.T)
+        schur = blocks.diagonal - times(coupling, coupling.T)
         pivot = dense.cholesky(dense.symmetrize(schur))
         whitener = dense.solve_lower(pivot, jnp.eye(len(pivot), dtype=pivot.dtype))
         return dense.solve_lower(pivot, blocks.below.T).T, whitener
@@ -74,7 +74,7 @@ def factorise(chain: Chain) -> Blocks:
 def root_matmul(chain: Chain, whiteners: Blocks, x: Series) -> Series:
     """`L x`."""
     own = lax.map(lambda pair: dense.solve_lower(*pair), (whiteners, x))
-    return own + later(each(chain.below, each(whiteners.mT, x)))
+    return own + later(times(chain.below, times(whiteners.mT, x)))
 
 
 def solve_lower(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
@@ -82,8 +82,8 @@ def solve_lower(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
 
     def step(carried: Array, inputs: tuple) -> tuple[Array, Array]:
         below, W, b = inputs
-        x = dense.matmul(W, b - carried)
-        return dense.matmul(below, dense.matmul(W.T, x)), x
+        x = times(W, b - carried)
+        return times(below, times(W.T, x)), x
 
     inputs = chain.below, whiteners, rhs
     return scan_as_one_kernel(step, jnp.zeros_like(rhs[0]), inputs, like=rhs)
@@ -94,7 +94,7 @@ def solve_upper(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
 
     def step(following: Array, inputs: tuple) -> tuple[Array, Array]:
         below, W, b = inputs
-        x = dense.matmul(W.T, b - dense.matmul(W, dense.matmul(below.T, following)))
+        x = times(W.T, b - times(W, times(below.T, following)))
         return x, x
 
     inputs = chain.below, whiteners, rhs
@@ -112,9 +112,9 @@ def selected_inverse(chain: Chain, whiteners: Blocks) -> Chain:
 
     def step(following: Array, inputs: tuple) -> tuple[Array, Chain]:
         below, W = inputs
-        gain = dense.matmul(dense.matmul(below, W.T), W)
-        cross = -dense.matmul(following, gain)
-        own = dense.matmul(W.T, W) - dense.matmul(gain.T, cross)
+        gain = times(times(below, W.T), W)
+        cross = -times(following, gain)
+        own = times(W.T, W) - times(gain.T, cross)
         return own, Chain(own, cross)
 
     start, inputs = jnp.zeros_like(whiteners[0]), (chain.below, whiteners)
@@ -129,15 +129,15 @@ def sandwich(
     A column of `B` spans three blocks, so this needs the inverse two blocks out.
     """
     own, next_ = selected_inverse(chain, whiteners)
-    gains = each(each(chain.below, whiteners.mT), whiteners)
-    second = -each(earlier(next_), gains)
+    gains = times(times(chain.below, whiteners.mT), whiteners)
+    second = -times(earlier(next_), gains)
     before = later(scale * other.below.mT)
     here, after = scale * other.diagonal, earlier(scale) * other.below
     terms = (
-        before * each(later(own), before)
-        + here * (each(own, here) + 2 * each(later(next_), before))
-        + after * (each(earlier(own), after) + 2 * each(next_, here))
-        + after * 2 * each(later(second), before)
+        before * times(later(own), before)
+        + here * (times(own, here) + 2 * times(later(next_), before))
+        + after * (times(earlier(own), after) + 2 * times(next_, here))
+        + after * 2 * times(later(second), before)
     )
     return jnp.sum(terms, axis=1)
 

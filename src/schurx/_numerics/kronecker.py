@@ -69,14 +69,21 @@ def transposed(term: Term) -> Term:
 
 def apply(term: Term, X: Float[Array, "*grid k"]) -> Float[Array, "*out k"]:
     """`(⊗ term) X`, one axis at a time."""
-    for factor in term:
-        # Each step consumes the first axis and appends its image, so that every
-        # product is one plain matrix product with no transposed copy.
+    for axis, factor in enumerate(term):
         if factor.ndim == 0:
-            X = factor * jnp.moveaxis(X, 0, -1)
+            X = factor * X
+            continue
+        before, (side, *after) = X.shape[:axis], X.shape[axis:]
+        # At either end of the grid this is a plain product, with no transposed copy.
+        if math.prod(before) == 1:
+            X = product(factor, X.reshape(side, math.prod(after)))
+        elif math.prod(after) == 1:
+            X = product(X.reshape(-1, side), factor.T)
         else:
-            X = jnp.tensordot(X, factor, (0, 1), precision="highest")
-    return jnp.moveaxis(X, 0, -1)
+            lines = X.reshape(math.prod(before), side, math.prod(after))
+            X = jnp.einsum("ij,ajb->aib", factor, lines, precision="highest")
+        X = X.reshape(*before, len(factor), *after)
+    return X
 
 
 def matmul(terms: Terms, X: Float[Array, "*grid k"]) -> Float[Array, "*grid k"]:
@@ -108,7 +115,8 @@ def _diagonalise_axis(factors: Term, size: int) -> tuple[Array, Term, Array]:
     if not matrices:
         V, values = jnp.ones_like(mean_log_volume), []
     elif len(matrices) == 1:
-        eigenvalues, V = jnp.linalg.eigh(matrices[0])
+        # The transpose is the same matrix, already in the layout that LAPACK wants.
+        eigenvalues, V = jnp.linalg.eigh(matrices[0].T, symmetrize_input=False)
         values = [_without_round_off(eigenvalues)]
     elif len(factors) == 2:
         V, values, mean_log_volume = _diagonalise_pair(*matrices)
@@ -121,7 +129,12 @@ def _diagonalise_axis(factors: Term, size: int) -> tuple[Array, Term, Array]:
 def diagonalise(terms: Terms, grid: Sequence[int]) -> Eigenbasis:
     """The frozen basis of terms with one matrix per axis, or of any two terms."""
     by_axis = zip(*lax.stop_gradient(terms), strict=True)
-    vectors, values, logs = zip(*map(_diagonalise_axis, by_axis, grid), strict=True)
+    axes, turn = [], 0.0
+    for factors, size in zip(by_axis, grid, strict=True):
+        # Each axis waits for the last: LAPACK calls that share cores slow each other.
+        axes.append(_diagonalise_axis(tuple(F + turn for F in factors), size))
+        turn = 0 * jnp.ravel(axes[-1][0])[0]
+    vectors, values, logs = zip(*axes, strict=True)
     by_term = tuple(zip(*values, strict=True))
     return Eigenbasis(vectors, by_term, math.prod(grid) * total(logs))
 

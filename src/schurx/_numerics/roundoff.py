@@ -40,7 +40,11 @@ def probe(n: int, dtype: DTypeLike) -> Float[Array, "n 1"]:
     """A fixed column with no pattern for a real matrix to be orthogonal to."""
     if n <= 4096:
         return jnp.asarray(np.sin(np.arange(1, n + 1.0) ** 2)[:, None], dtype)
-    return jnp.sin(jnp.arange(1, n + 1, dtype=dtype) ** 2)[:, None]
+    # An integer hash, because the sine of a huge number is slow.
+    bits = jnp.arange(1, n + 1, dtype=jnp.uint32)
+    for _ in range(3):
+        bits = (bits ^ (bits >> 15)) * np.uint32(2654435761)
+    return ((bits >> 8).astype(dtype) / 2**23 - 1)[:, None]
 
 
 def is_symmetric(

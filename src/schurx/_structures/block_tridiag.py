@@ -246,7 +246,7 @@ def _transform(transform: Operator, cov: BlockTriDiag) -> Operator | None:
     if pulled is None:
         return None
     (right,) = each(lambda J: J.as_matrix(), pulled)
-    times = block_tridiag.each
+    times = block_tridiag.times
     diagonal = jax.vmap(dense.symmetrize)(
         times(right.mT, times(cov.chain.diagonal, right))
     )

@@ -165,7 +165,8 @@ class SchurFactor(_KeptFactor):
 
     @classmethod
     def of(cls, matrix: Operator, mask: Mask, whole: GridFactor) -> "SchurFactor":
-        keep, bounded = mask.keep, mask.most_gaps is not None
+        # XLA would spend many seconds searching a large constant mask while compiling.
+        keep, bounded = lax.optimization_barrier(mask.keep), mask.most_gaps is not None
         room = MOST_GAPS if mask.most_gaps is None else max(mask.most_gaps, 1)
         cells, count = jnp.flatnonzero(~keep, size=room), jnp.sum(~keep)
         count = jnp.where(count <= room, count, 0)
