@@ -58,6 +58,7 @@ def test_indefinite_or_unfinished_is_reported(values, steps):
 @jax.jit
 def whitened(K, noise):
     C = build_whitener(lambda index: K[:, index], jnp.diag(K), noise, rank=24)
+    C = C.refined()
     identity = jnp.eye(N)
     return C.whiten(identity), C.colour(identity), C.precondition(identity), C.logdet()
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .sharding import device_count, pad_rows, replicated
+
 Kernel = Callable[[Array, Array], Float[Array, ""]]
 
 
@@ -33,10 +35,10 @@ def kernel_product(
     n, m, k = len(X), len(Z), V.shape[1]
     if 0 in (n, m, k):
         return kernel_matrix(kernel, X, Z[:0]) @ V[:0]
-    side, devices = _tile_side(X), jax.device_count()
+    side, devices = _tile_side(X), device_count(X, Z, V)
     width, strips = _partition(m, side, devices)
     height, tiles = _partition(n, side * side // width * devices, devices)
-    row_blocks = _deal(X, height, tiles, "edge")
+    row_blocks = _deal(X, height, tiles, _first(X))
 
     @jax.checkpoint
     def tile(x: Array, z: Array, v: Array) -> Array:
@@ -44,10 +46,11 @@ def kernel_product(
 
     @jax.checkpoint
     def strip(z: Array, v: Array) -> Array:
+        z, v = replicated(z), replicated(v)
         return lax.map(lambda x: tile(x, z, v), row_blocks)
 
     # Padding repeats a real point, where the kernel is finite, with weight zero.
-    columns = _deal(Z, width, strips, "edge"), _deal(V, width, strips, "constant")
+    columns = _deal(Z, width, strips, _first(Z)), _deal(V, width, strips, 0)
     total, _ = lax.scan(
         lambda total, block: (total + strip(*block), None),
         jnp.zeros((tiles, height, k), V.dtype),
@@ -62,12 +65,12 @@ def symmetric_kernel_product(
     """`kernel_product(kernel, X, X, V)`, using each tile for its transpose as well."""
     n = len(X)
     # Across devices the transposes would cost an exchange for every tile.
-    if n <= 2 * _tile_side(X) or V.size == 0 or jax.device_count() > 1:
+    if n <= 2 * _tile_side(X) or V.size == 0 or device_count(X, V) > 1:
         return kernel_product(kernel, X, X, V)
     # Among an odd number of blocks in a ring, offsets up to half give each pair once.
     count = -(-n // _tile_side(X)) | 1
     size = -(-n // count)
-    points, weights = _deal(X, size, count, "edge"), _deal(V, size, count, "constant")
+    points, weights = _deal(X, size, count, _first(X)), _deal(V, size, count, 0)
 
     # Each step hands the next its columns. Sliced inside the kernel's own loop, they
     # would stop XLA from vectorising it.
@@ -105,14 +108,18 @@ def _partition(length: int, limit: int, devices: int) -> tuple[int, int]:
     return -(-length // (count * devices)) * devices, count
 
 
-def _deal(rows: Array, size: int, count: int, padding: str) -> Array:
+def _first(points: Array) -> Array:
+    # A gather sends one row between devices, where a slice would send them all.
+    return jnp.take(points, jnp.zeros(1, int), axis=0)
+
+
+def _deal(rows: Array, size: int, count: int, fill: Array | float) -> Array:
     """Split into `count` blocks of `size` rows, dealt out in turn like cards.
 
     Every block then takes an equal share from each device that holds rows, so
     all devices work on every tile and only one block is ever gathered.
     """
-    widths = [(0, size * count - len(rows))] + [(0, 0)] * (rows.ndim - 1)
-    padded = jnp.pad(rows, widths, mode=padding)
+    padded = pad_rows(rows, size * count, fill)
     return padded.reshape(size, count, *rows.shape[1:]).swapaxes(0, 1)
 
 

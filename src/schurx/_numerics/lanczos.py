@@ -134,20 +134,24 @@ def root_product(
     weights = jnp.asarray(ROOT_WEIGHTS, z.dtype)[:, None]
     unit_vectors, length = _normalise(z)
 
-    def step(carry: tuple[_Recurrence, Array, Array]) -> tuple:
-        old, directions, total = carry
+    def step(carry: tuple[_Recurrence, Array, Array, Array]) -> tuple:
+        old, directions, total, missed = carry
         new = _advance(matmul, shifts, old)
         directions = old.vector - (old.beta / old.pivot)[:, None] * directions
         gains = jnp.where(new.active, weights * old.residual / new.pivot, 0)
         total += jnp.sum(gains[:, None] * directions, axis=0)
         error = jnp.sum(weights * jnp.sqrt(shifts)[:, None] * abs(new.residual), 0)
         active = new.active & ~(error <= tolerance)
-        return new._replace(active=active), directions, total
+        latest = jnp.sum(weights * new.residual, axis=0) * new.vector
+        missed = jnp.where(new.active, latest, missed)
+        return new._replace(active=active), directions, total, missed
 
     directions = jnp.zeros((len(shifts), *z.shape), z.dtype)
-    end, _, inverse_root = lax.while_loop(
+    zeros = jnp.zeros_like(z)
+    end, _, inverse_root, missed = lax.while_loop(
         lambda carry: jnp.any(carry[0].active) & (carry[0].step < max_steps),
         step,
-        (_start(unit_vectors, shifts), directions, jnp.zeros_like(z)),
+        (_start(unit_vectors, shifts), directions, zeros, zeros),
     )
-    return matmul(inverse_root) * length, end.definite & ~end.active
+    # Adding back the residuals confines the error to the smallest eigenvalues.
+    return (matmul(inverse_root) + missed) * length, end.definite & ~end.active

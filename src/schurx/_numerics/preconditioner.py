@@ -1,14 +1,19 @@
 """A low-rank plus diagonal approximation, from a few columns of a matrix."""
 
+import dataclasses
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
+from .sharding import device_count, pad_rows
+
 Columns = Callable[[Int[Array, " b"]], Float[Array, "n b"]]
+Sample = tuple[Int[Array, " s"], Float[Array, " s"]]
 
 _PIVOTS_AT_ONCE = 64
 
@@ -29,6 +34,7 @@ def pivoted_cholesky(
     n, dtype = len(diagonal), diagonal.dtype
     rounds = -(-rank // _PIVOTS_AT_ONCE)
     size = -(-rank // rounds)
+    padded = n + -n % (size * device_count(diagonal))
     # Overstating a pivot by its round-off keeps L Lᵀ below A where A is singular.
     nugget = 4 * size * jnp.finfo(dtype).eps
 
@@ -37,7 +43,7 @@ def pivoted_cholesky(
         key = jax.random.fold_in(jax.random.key(0), i)
         score = residual / jax.random.exponential(key, (n,), dtype)
         # One pivot from each residue class of the rows: distinct, and no global sort.
-        classes = jnp.pad(score, (0, -n % size), constant_values=-1).reshape(-1, size)
+        classes = pad_rows(score, padded, -1).reshape(-1, size)
         pivots = jnp.argmax(classes, axis=0) * size + jnp.arange(size)
         block = columns(pivots) - _product(L, L[pivots].T)
         values, vectors = jnp.linalg.eigh(block[pivots])
@@ -51,16 +57,18 @@ def pivoted_cholesky(
 
 
 class Whitener(eqx.Module):
-    """`C = (I + W Wᵀ)^(-1/2) / scale`, chosen so that `C A Cᵀ` is near the identity.
+    """`C = (I + U (roots - 1) Uᵀ)⁻¹ / scale`, with `C A Cᵀ` near the identity.
 
-    `Cᵀ C` preconditions a solve. Unlike Woodbury's formula for the same matrix, it
-    stays positive definite under round-off.
+    `U = W mix` has orthonormal columns, or zero ones.
+    `Cᵀ C` preconditions a solve, and unlike Woodbury's formula it stays positive
+    definite under round-off.
     """
 
     scale: Float[Array, " n"]
     W: Float[Array, "n rank"]
-    vectors: Float[Array, "rank rank"]
-    roots: Float[Array, " rank"]  # of the eigenvalues of I + Wᵀ W
+    mix: Float[Array, "rank rank"]
+    roots: Float[Array, " rank"]
+    unexplained: Float[Array, ""]  # the mean share of a variance that W misses
     round_off: Float[Array, ""]  # smaller eigenvalues of C A Cᵀ may really be zero
 
     def whiten(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -73,7 +81,7 @@ class Whitener(eqx.Module):
 
     def colour(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """`C⁻¹ x`."""
-        return self._update(x, 1 / (1 + self.roots)) * self.scale[:, None]
+        return self._update(x, self.roots - 1) * self.scale[:, None]
 
     def precondition(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """`Cᵀ C x`, which is near `A⁻¹ x`."""
@@ -83,12 +91,22 @@ class Whitener(eqx.Module):
         """`log det A - log det (C A Cᵀ)`."""
         return 2 * (jnp.sum(jnp.log(self.scale)) + jnp.sum(jnp.log(self.roots)))
 
+    def refined(self) -> "Whitener":
+        """This with `U` orthonormal to round-off, as `colour` and `logdet` assume."""
+        U = _product(self.W, self.mix)
+        unused = jnp.diag(~jnp.any(self.mix != 0, axis=0))
+        # Gram-Schmidt from the strongest column down, which disturbs those least.
+        lower = jnp.linalg.cholesky(_product(U.T, U) + unused)
+        identity = jnp.eye(len(lower), dtype=lower.dtype)
+        mix = solve_triangular(lower, identity, lower=True).T
+        return dataclasses.replace(self, W=U, mix=mix)
+
     def _inverse_root(self, x: Array) -> Array:
-        return self._update(x, -1 / (self.roots * (1 + self.roots)))
+        return self._update(x, 1 / self.roots - 1)
 
     def _update(self, x: Array, gains: Array) -> Array:
-        loads = _product(_product(x.T, self.W), self.vectors) * gains
-        return x + _product(self.W, _product(self.vectors, loads.T))
+        loads = _product(_product(x.T, self.W), self.mix) * gains
+        return x + _product(self.W, _product(self.mix, loads.T))
 
 
 def build_whitener(
@@ -96,10 +114,12 @@ def build_whitener(
     diagonal: Float[Array, " n"],
     noise: Float[Array, " n"],
     rank: int,
+    sample: Sample | None = None,
 ) -> Whitener:
     """The whitener of `A = K + diag(noise)`, given `K`'s columns and diagonal.
 
-    It takes `rank` columns of `K`, O(n rank²) time and O(n rank) memory.
+    It takes `rank` columns of `K`, O(n rank²) time and O(n rank) memory. If
+    `diagonal` is only a guess, `sample` holds some rows and their true entries.
     """
     n, eps = len(diagonal), jnp.finfo(diagonal.dtype).eps
     # Work on correlations, so that no choice below depends on a variable's units.
@@ -112,16 +132,24 @@ def build_whitener(
             lambda idx: columns(idx) / sd[:, None] / sd[idx], residual, rank
         )
 
+    if sample is not None:
+        rows, entries = sample
+        residual = jnp.maximum(entries / total[rows] - jnp.sum(L[rows] ** 2, axis=1), 0)
+
     # Spreading the residual evenly takes fewer steps than leaving it on its own rows.
-    rest = noise / total + jnp.mean(residual)
+    unexplained = jnp.mean(residual)
+    rest = noise / total + unexplained
     # Wᵀ W has to resolve eigenvalues near 1 beside its largest.
     rest = jnp.maximum(rest, 16 * eps * jnp.maximum(jnp.sum(L**2), 1))
     W = L * lax.rsqrt(rest)[:, None]
     values, vectors = jnp.linalg.eigh(_product(W.T, W))
+    values, vectors = values[::-1], vectors[:, ::-1]
+    resolved = values > 4 * eps * jnp.max(values, initial=1)
     return Whitener(
         scale=sd * jnp.sqrt(rest),
         W=W,
-        vectors=vectors,
-        roots=jnp.sqrt(1 + jnp.maximum(values, 0)),
+        mix=vectors * jnp.where(resolved, lax.rsqrt(values), 0),
+        roots=jnp.sqrt(1 + jnp.where(resolved, values, 0)),
+        unexplained=unexplained,
         round_off=4 * eps / jnp.min(rest, initial=1),
     )

@@ -29,6 +29,7 @@ from ..._core.refusal import require
 from ..._core.selection import Selection
 from ..._numerics import cholesky, dense, roundoff
 from ..._numerics.dense import matmul
+from ..._numerics.sharding import top_indices
 from ..diagonal import Diagonal, DiagonalFactor
 
 Core = Float[Array, "k k"]
@@ -70,7 +71,7 @@ class WoodburyFactor(Factor):
             logdet = whole.logdet()
         else:
             rest = base.factor(need if need is Need.INVERTIBLE else Need.DEFINITE)
-            logdet = rest.logdet()
+            logdet = jnp.zeros((), U.dtype)
 
         basis, inverse_basis = _graded_basis(rest, U, core)
         U = matmul(U, basis)
@@ -95,7 +96,9 @@ class WoodburyFactor(Factor):
         return self.rest.diagonal_like
 
     def logdet(self) -> Scalar:
-        return self.log_determinant
+        # Any base but a diagonal is asked only now: it may have to estimate, or refuse.
+        own = isinstance(self.base, Diagonal)
+        return self.log_determinant + (0 if own else self.rest.logdet())
 
     def _eliminate(self, top: Columns, bottom: Array) -> tuple[Columns, Array]:
         pulled = matmul(self.core, matmul(self.U.T, self.rest.solve(top)))
@@ -189,7 +192,7 @@ def _pivot_rows(diagonal: Vector, U: Columns, core: Core) -> Selection:
     lean = jnp.log(_magnitude(diagonal, U, core)) - jnp.log(diagonal)
     # Only float32 has a linear-time top-k on the CPU.
     score = jnp.where(diagonal > 0, lean, jnp.inf).astype(jnp.float32)
-    return Selection(lax.top_k(score, U.shape[1])[1], len(diagonal))
+    return Selection(top_indices(score, U.shape[1]), len(diagonal))
 
 
 def _graded_basis(rest: Factor, U: Columns, core: Core) -> tuple[Core, Core]:
