@@ -17,6 +17,8 @@ from ._linalg.functions import diag, explain, factorize, inv, logdet, solve, tra
 from ._linalg.solver import StructuredSolver
 from ._structures.block_diag import BlockDiag
 from ._structures.block_tridiag import BlockTriDiag
+from ._structures.iterative import Iterative
+from ._structures.kernel import KernelOperator
 from ._structures.kronecker import Kronecker, KroneckerSum
 from ._structures.low_rank import LowRankUpdate
 from ._structures.sparse import Sparse, graph_precision, intrinsic
@@ -26,6 +28,8 @@ __all__ = [
     "BlockDiag",
     "BlockTriDiag",
     "Factor",
+    "Iterative",
+    "KernelOperator",
     "Kronecker",
     "KroneckerSum",
     "LowRankUpdate",
