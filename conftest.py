@@ -1,7 +1,13 @@
 """Settings for the tests and the docstring examples."""
 
+import os
+
 import jax
 
 jax.config.update("jax_enable_x64", True)
 # Test programs are tiny, so nearly all their time goes into compiling them.
 jax.config.update("jax_disable_most_optimizations", True)
+_flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__[:2] == (0, 10):
+    _flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(_flags)

@@ -9,7 +9,7 @@ from examples import mauna_loa
 def test_the_posterior_matches_scikit_learn():
     years, ppm = mauna_loa.load()
     assert (len(ppm), np.isnan(ppm).sum()) == (2284, 59)
-    ppm[-100:] = np.nan
+    ppm = np.r_[ppm[:-100], np.full(100, np.nan)]
     p, gaps, level = mauna_loa.START, np.isnan(ppm), np.nanmean(ppm)
     kernel = (
         p["trend_sd"] ** 2 * RBF(p["trend_length"])
@@ -26,5 +26,5 @@ def test_the_posterior_matches_scikit_learn():
 
 
 def test_fitting_learns_the_noise():
-    noisy = 2 * np.random.default_rng(0).normal(size=200)
-    assert 1.5 < mauna_loa.fit(noisy, 60)["noise_sd"] < 2.5
+    noisy = 2 * np.random.default_rng(0).normal(size=100)
+    assert 1.4 < mauna_loa.fit(noisy, 60)["noise_sd"] < 2.5

@@ -12,10 +12,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+    )
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", list(filter(code_of, PAGES)), ids=lambda page: page.name
+)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
@@ -23,5 +27,7 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: schurx\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M)
+    listed = re.findall(
+        r"^::: schurx\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M
+    )
     assert set(listed) == set(schurx.__all__) - {"rules"}

@@ -126,6 +126,15 @@ def test_a_structured_prior_too_vague_for_its_route_is_refused():
     assert_refused(mean, np.full(40, 1e20), match="precision")
 
 
+def test_tiny_noise_is_right_or_refused():
+    H, y = normal(3, 20), normal(3)
+    expected = dense_observe(np.zeros(20), np.eye(20), H, y, 0)[:2]
+    assert_close(posterior(np.zeros(20), diagonal(np.ones(20)), H, y, 1e-18), expected)
+    assert_refused(
+        posterior, np.zeros(20), sx.inv(spd(20)), H, y, 1e-12, match="rounding"
+    )
+
+
 def test_a_flat_prior_gives_least_squares():
     H, y, flat = normal(30, 3), normal(30, seed=1), sx.inv(np.zeros((3, 3)))
     expected = np.linalg.lstsq(H, y)[0], 0.5 * np.linalg.inv(H.T @ H)

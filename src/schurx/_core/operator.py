@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics import roundoff
 from .._numerics.batching import map_chunks
+from . import rules
 from .dense_factor import LUFactor, symmetric_factor
 from .factor import NOT_SYMMETRIC, Columns, Factor, Need, Scalar, Vector
 from .refusal import checked, refuse_large_dense, require
@@ -194,23 +195,20 @@ class Operator(lx.AbstractLinearOperator):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("An operator is lazy. Call `.as_matrix()` for its entries.")
 
-    def _operand(self, other: Any) -> lx.AbstractLinearOperator:
+    def __add__(self, other: Any) -> lx.AbstractLinearOperator:
         if isinstance(other, lx.AbstractLinearOperator):
-            return other
+            return super().__add__(other)
         if np.shape(other) != self.shape:
             raise ValueError(
                 f"Cannot add shape {np.shape(other)} to an operator of shape "
                 f"{self.shape}. For a variance on the diagonal, use `add_noise`."
             )
-        return lx.MatrixLinearOperator(jnp.asarray(other, self.dtype))
-
-    def __add__(self, other: Any) -> lx.AbstractLinearOperator:
-        return super().__add__(self._operand(other))
+        return rules.sums(self, jnp.asarray(other, self.dtype))
 
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> lx.AbstractLinearOperator:
-        return super().__sub__(self._operand(other))
+        return self + -other
 
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, lx.AbstractLinearOperator):

@@ -1,7 +1,9 @@
 """Bad values raise when they are concrete and give NaN when they are traced."""
 
 import functools
+import itertools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,6 +21,16 @@ T = TypeVar("T")
 
 DENSE_LIMIT_BYTES = 8 * 2**30
 
+_UNEXPLAINED = (
+    "The result holds NaN. An input holds NaN or infinity, or a covariance is not "
+    "symmetric and positive definite."
+)
+# It is part of JAX's cache key, so ordinary programs never hold the callbacks.
+_diagnosing = jax.make_user_context(False)
+_positions = itertools.count()
+_failures: list[tuple[int, str]] = []
+_one_at_a_time = threading.Lock()
+
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -32,7 +44,24 @@ def require(condition: ArrayLike, message: str) -> Float[Array, ""]:
     holds = jnp.all(condition)
     if not is_traced(holds) and not holds:
         raise ValueError(message)
+    if _diagnosing.value:
+        report = functools.partial(_report, next(_positions), message)
+        jax.debug.callback(report, eqxi.unvmap_all(holds))
     return jnp.where(holds, 1.0, math.nan)
+
+
+def _report(position: int, message: str, holds: Array) -> None:
+    if not holds:
+        _failures.append((position, message))
+
+
+def _diagnose(run: Callable[[], Any]) -> str:
+    """The message of the first `require` that fails when `run` is called again."""
+    with _one_at_a_time, _diagnosing(True):
+        _failures.clear()
+        jax.block_until_ready(run())
+        jax.effects_barrier()
+        return min(_failures, default=(0, _UNEXPLAINED))[1]
 
 
 def require_finite(values: Array, name: str, advice: str = "") -> Float[Array, ""]:
@@ -42,7 +71,7 @@ def require_finite(values: Array, name: str, advice: str = "") -> Float[Array, "
 def checked(function: Callable[P, T]) -> Callable[P, T]:
     """Compile a function, and turn a concrete NaN in its result into an error.
 
-    Only then is the function run again uncompiled, so that `require` names the cause.
+    Only then is it compiled again with callbacks, so that `require` names the cause.
     """
 
     def flagged(concrete: bool, *args: Any, **kwargs: Any) -> tuple[T, Any]:
@@ -66,11 +95,7 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         result, spoiled = compiled(not is_traced((args, kwargs)), *args, **kwargs)
         if not is_traced(spoiled) and spoiled:
-            function(*args, **kwargs)
-            raise ValueError(
-                "The result holds NaN. An input holds NaN or infinity, or a covariance "
-                "is not symmetric and positive definite."
-            )
+            raise ValueError(_diagnose(lambda: compiled(True, *args, **kwargs)))
         return result
 
     return wrapper

@@ -23,7 +23,7 @@ from .._core.inputs import (
     complement,
 )
 from .._core.operator import Operator, clip_variance
-from .._core.refusal import checked, is_traced, require, require_finite
+from .._core.refusal import checked, require, require_finite
 from .._core.restriction import principal, submatrix
 from .._core.selection import Selection
 from .._numerics import dense, roundoff, scalars
@@ -76,7 +76,7 @@ def _conditional(
     cov = unwrapped(cov)
     if not isinstance(cov, Dense) or not 0 < len(seen) < len(loc) <= dense.SMALL:
         return _lazy_conditional(loc, cov, seen, free, values, valid)
-    small = specialized(_small, member=_small_in_batch) if is_traced(loc) else _small
+    small = specialized(_small, member=_small_in_batch)
     mean, block = small(loc, cov, seen, free, values)
     return valid * mean, Formed(valid * block.matrix, block.terms, True)
 

@@ -122,7 +122,8 @@ def _step(
         # One projection leaves round-off of the prior's size; a second clears it.
         for _ in range(2):
             left -= matmul(matmul(left, basis), basis.T)
-        cov = dense.symmetrize(matmul(left, left.T))
+        from_ridge = lax.stop_gradient(left[:, len(prior) :] * (own <= 0))
+        cov = dense.symmetrize(matmul(left, left.T) - matmul(from_ridge, from_ridge.T))
         floor = jnp.where(jnp.any(own <= 0), eps**0.5 * magnitude / 16, 0)
         return (
             sound * shift,

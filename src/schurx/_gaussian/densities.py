@@ -21,7 +21,7 @@ from .._core.inputs import (
     expect_shape,
 )
 from .._core.operator import Operator
-from .._core.refusal import checked, is_traced, require_finite
+from .._core.refusal import checked, require_finite
 from .._core.restriction import masked
 from .._core.selection import Mask
 
@@ -55,9 +55,9 @@ def _log_prob(loc: Vector, cov: Operator, points: Array, mask: Mask | None) -> A
     residual = (points - loc).reshape(math.prod(batch), n).T
     count = n if mask is None else jnp.sum(mask.keep, dtype=cov.dtype)
     residual = residual if mask is None else jnp.where(mask.keep[:, None], residual, 0)
-    if not is_traced(residual):
-        require_finite(loc, "loc")
-        require_finite(residual, "x", "Leave gaps out with `mask`.")
+    # These only name the cause of an error: they must not spoil the whole batch.
+    require_finite(loc, "loc")
+    require_finite(residual, "x", "Leave gaps out with `mask`.")
     factor, missing = masked(cov, mask).density()
     # Each point answers for itself: a NaN in one leaves the others right.
     distance = factor.inv_quad(residual) + 0 * jnp.sum(residual, axis=0)

@@ -25,8 +25,7 @@ from .._numerics.dense import matmul
 from .._structures.dense import Dense
 from .._structures.diagonal import Diagonal, pooled
 from .._structures.inverse import Inverse
-from .._structures.inverse.combine import noise_weight
-from .._structures.posterior import TOO_VAGUE
+from .._structures.inverse.combine import noise_weight, verify_resolved
 
 
 def _is_tall(evidence: Evidence) -> bool:
@@ -65,9 +64,7 @@ def _in_weight_space(prior: Operator, evidence: Evidence) -> Update | None:
     one = jnp.ones((), cov.dtype)
     factor = LUFactor.of(dense.add_diagonal(matmul(cov, information), one))
     updated = dense.symmetrize(factor.solve(cov))
-    # Where the data are collinear, Λ's round-off must not outweigh the prior.
-    growth = dense.diagonal(information) * jnp.abs(dense.diagonal(updated))
-    valid *= require(growth * roundoff.epsilon(cov.dtype) < 1e-3, TOO_VAGUE)
+    valid *= verify_resolved(dense.diagonal(information), lambda x: matmul(updated, x))
 
     force = pullback.matmul(weight.matmul(residual))
     shift = matmul(updated, force)

@@ -40,8 +40,6 @@ def rarely(
 
     A plain `cond` would run both under `vmap`.
     """
-    if not isinstance(needed, jax.core.Tracer):
-        return careful() if needed else quick()
     return lax.cond(eqxi.unvmap_any(needed), careful, quick)
 
 

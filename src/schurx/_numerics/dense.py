@@ -46,7 +46,8 @@ def cholesky(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     columns = []
     for j in range(n):
         column = jnp.where(np.arange(n)[:, None] >= j, a[:, j : j + 1], 0)
-        columns.append(column / jnp.sqrt(a[j, j]))
+        # XLA folds a chain of divisions into products that can overflow.
+        columns.append(column * lax.rsqrt(a[j, j]))
         if j < n - 1:
             a = a - columns[-1] * columns[-1].T
     return jnp.concatenate(columns, axis=1) if n else a

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core import rules
+from .._core.algebra import add
 from .._core.dense_factor import symmetric_factor, verify_symmetric
 from .._core.factor import Columns, Factor, Need, Scalar, Vector
 from .._core.inputs import as_array, convert
@@ -121,6 +122,11 @@ def _add(a: Dense, b: Operator) -> Operator:
     square = a.shape[0] == a.shape[1]
     terms = a.magnitude() + b.magnitude() if square else None
     return Dense(matrix, terms, a.semidefinite and b.semidefinite)
+
+
+@rules.sums.register(Operator, jax.Array, priority=100)
+def _add_array(a: Operator, b: Array) -> Operator:
+    return add(a, Dense(b))
 
 
 @rules.products.register(Diagonal | Dense, Dense)

@@ -19,8 +19,8 @@ from .._core.refusal import checked, require
 from .._core.restriction import masked, submatrix
 from .._core.selection import Mask, Selection
 from .._numerics import dense
-from .._numerics.batching import map_chunks
-from .._numerics.roundoff import epsilon, safe_sqrt
+from .._numerics.batching import map_chunks, rarely
+from .._numerics.roundoff import epsilon, leeway, safe_sqrt
 from .dense import Dense
 from .diagonal import Diagonal, pooled
 from .inverse.combine import noise_weight
@@ -225,10 +225,6 @@ def posterior_of(
         factor = innovation.factor(Need.SEMIDEFINITE)
     weights = factor.solve(evidence.residual[:, None])
     valid *= factor.verify_fit(evidence.residual, weights[:, 0], evidence.size)
-    if evidence.noise is not None:
-        noise = evidence.noise.diagonal()
-        lost = (noise > 0) & (noise < 8 * epsilon(prior.dtype) * innovation.magnitude())
-        valid *= require(~(lost & evidence.seen), TOO_VAGUE)
     cov = kind(
         prior,
         evidence.design,
@@ -239,7 +235,25 @@ def posterior_of(
         jnp.asarray(valid, prior.dtype),
         keep is not None,
     )
+    if evidence.noise is not None:
+        valid *= _verify_noise_counts(cov, evidence.noise.diagonal(), innovation)
+        cov = dataclasses.replace(cov, scale=jnp.asarray(valid, prior.dtype))
     return valid * cov.push(weights)[:, 0], cov
+
+
+def _verify_noise_counts(cov: Posterior, noise: Vector, innovation: Operator) -> Scalar:
+    """Refuse if rounding lost the noise of a row, and the answer depends on it."""
+    eps, factor = epsilon(cov.dtype), cov.innovation
+    lost = (noise > 0) & (noise < 4 * eps * innovation.magnitude())
+    lost = jnp.any(cov._seen(lost[:, None]))
+    if not isinstance(cov.design, Dense) or not isinstance(factor, CholeskyFactor):
+        return require(~lost, TOO_VAGUE)
+
+    def matters() -> Array:
+        vanished = cov.diagonal() < leeway(cov.dtype) * cov.magnitude()
+        return jnp.any(vanished) | jnp.any(factor.jitter > 0)
+
+    return require(~(lost & rarely(lost, matters, lambda: lost)), TOO_VAGUE)
 
 
 @rules.updates.register(Operator, priority=-100)

@@ -1,23 +1,30 @@
 """The rules that stay in precision form: added noise, evidence and divergences."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from ..._core import rules
-from ..._core.algebra import Sum, add, congruence
+from ..._core.algebra import Sum, add, congruence, guarded
 from ..._core.evidence import LOG_2PI, Evidence, Pooled, Update
 from ..._core.factor import CONTRADICTION, Columns, Factor, Need, Scalar, Vector
 from ..._core.operator import Operator
 from ..._core.refusal import require
 from ..._core.restriction import Masked, masked
 from ..._core.selection import Mask, Selection
-from ..._numerics.roundoff import epsilon, positive_or_one
+from ..._numerics.roundoff import epsilon, positive_or_one, probe
 from ..dense import Dense
 from ..diagonal import Diagonal, pooled
 from .operator import PINNED, Inverse, invert
 
+UNRESOLVED = (
+    "The data fix some directions so much more tightly than others that rounding "
+    "loses the rest. Use float64, drop collinear columns of `H`, narrow the prior, or "
+    "make nearly exact rows exact."
+)
 NEEDS_NOISE = (
     "This update needs positive definite noise. For exact data pass `noise=None`, or "
     "variances whose zeros are concrete."
@@ -103,6 +110,20 @@ def noise_weight(noise: Operator, mask: Mask | None) -> Operator:
     return inverse if mask is None else Masked(inverse, mask, 0.0)
 
 
+def verify_resolved(
+    information: Vector, posterior: Callable[[Columns], Columns]
+) -> Scalar:
+    """Refuse if the round-off in `Hᵀ R⁻¹ H` rivals the prior where the data are silent.
+
+    One power step sizes the posterior covariance against that matrix's diagonal.
+    """
+    dtype, unit = information.dtype, jnp.sqrt(lax.stop_gradient(information))[:, None]
+    start = probe(len(information), dtype)
+    iterate = lax.stop_gradient(unit * posterior(unit * start))
+    limit = 0.5 * epsilon(dtype) ** -0.75
+    return require(jnp.sum(iterate**2) <= limit * jnp.sum(iterate * start), UNRESOLVED)
+
+
 def _log_evidence(
     prior: Inverse, updated: Factor, shift: Vector, data_terms: Scalar
 ) -> Scalar:
@@ -137,7 +158,8 @@ def _add_precision(prior: Inverse, evidence: Evidence) -> Update:
         evidence.residual[:, None],
     )
     weight, pullback = noise_weight(noise, evidence.mask), design.transpose()
-    precision = add(prior.precision, congruence(pullback, weight))
+    information = congruence(pullback, weight)
+    precision = add(prior.precision, information)
     precision = masked(precision, None if prior.free is None else Mask(prior.free))
     factor = precision.factor(Need.DEFINITE)
 
@@ -145,7 +167,9 @@ def _add_precision(prior: Inverse, evidence: Evidence) -> Update:
         return factor.solve(prior.unpinned(force))
 
     shift = step(pullback.matmul(weight.matmul(residual)))
+    valid: Scalar | float = 1.0
     if isinstance(design, Dense):
+        valid = verify_resolved(information.diagonal(), step)
         # The normal equations square the condition number; this wins the digits back.
         miss = weight.matmul(residual - design.matmul(shift))
         shift += step(pullback.matmul(miss) - prior.precision.matmul(shift))
@@ -154,10 +178,14 @@ def _add_precision(prior: Inverse, evidence: Evidence) -> Update:
         miss = residual - design.matmul(shift)
         spread = masked(noise, evidence.mask).factor(Need.DEFINITE).logdet()
         terms = jnp.sum(miss * weight.matmul(miss)) + spread + evidence.count * LOG_2PI
-        return _log_evidence(prior, factor, shift[:, 0], terms)
+        return valid * _log_evidence(prior, factor, shift[:, 0], terms)
 
     return Update(
-        lambda: (shift[:, 0], Inverse(precision, prior.free, True)), log_evidence
+        lambda: (
+            valid * shift[:, 0],
+            guarded(Inverse(precision, prior.free, True), valid),
+        ),
+        log_evidence,
     )
 
 

@@ -1,5 +1,7 @@
 """The lazy inverse, and its marginals."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -78,6 +80,11 @@ class Inverse(Operator):
     def scaled(self, scalar: Scalar) -> Operator | None:
         if self.free is None:
             return Inverse(scale(self.precision, 1 / scalar), None, self.declared)
+        if isinstance(self.precision, Masked):  # Its masked rows are the pins.
+            inner = scale(self.precision.parent, 1 / scalar)
+            return Inverse(
+                dataclasses.replace(self.precision, parent=inner), self.free, True
+            )
         precision = masked(scale(self.precision, 1 / scalar), Mask(self.free))
         return Inverse(precision, self.free, True)
 

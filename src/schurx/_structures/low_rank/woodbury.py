@@ -85,7 +85,11 @@ class WoodburyFactor(Factor):
         pivots = None
         if rows is not None:
             schur = _pivot_block(
-                rows.take(base.diagonal()), rows.take(U), matmul(shrink, core), need
+                rows.take(base.diagonal()),
+                rows.take(U),
+                matmul(shrink, core),
+                gram,
+                need,
             )
             pivots, logdet = _Pivots(rows, schur), logdet + schur.logdet()
         shrink, logdet = valid * shrink, valid * logdet
@@ -222,9 +226,14 @@ def _verify_capacitance(core: Core, gram: Core, shrink: Core, need: Need) -> Sca
     return require(cholesky.is_definite(dense.cholesky(inner), magnitude), NOT_DEFINITE)
 
 
-def _pivot_block(own: Vector, picked: Core, core: Core, need: Need) -> Factor:
+def _pivot_block(
+    own: Vector, picked: Core, core: Core, gram: Core, need: Need
+) -> Factor:
     block = dense.add_diagonal(matmul(picked, matmul(core, picked.T)), own)
-    block, magnitude = dense.symmetrize(block), _magnitude(own, picked, core)
+    # The other rows' round-off reaches this block through the core, twice over.
+    size = lax.stop_gradient(jnp.abs(core))
+    terms = size + matmul(size, matmul(lax.stop_gradient(jnp.abs(gram)), size))
+    block, magnitude = dense.symmetrize(block), _magnitude(own, picked, terms)
     if need is not Need.INVERTIBLE:
         return CholeskyFactor.of(block, magnitude, need)
     factor = LUFactor.of(block)
