@@ -57,6 +57,13 @@ def test_pinned_beads():
     assert_eager_and_jit(moments, [np.ones(6)], ([4, 5, 6, 7], [7, 13, 13, 7]))
 
 
+def test_exact_sparse_constraints_can_anchor_a_field():
+    H = scipy.sparse.csr_array([[1, 0, 0, 0, 0, 1], [-1, 0, 0, 0, 0, 1]])
+    mean, cov = sx.observe(ZERO, sx.inv(sx.graph_precision(BEADS)), H, [1, 1])
+    expected = [0, 4, 5, 6, 7, 11], [0, 7, 13, 13, 7, 0]
+    assert_close((11 * mean, 11 * sx.variance(cov)), expected)
+
+
 def test_the_ends_of_the_beads_are_joined_by_one_spring():
     def spring(Q):
         return 11 * sx.inv(sx.marginal(ZERO, sx.inv(Q), [0, 5])[1]).as_matrix()
@@ -76,8 +83,12 @@ def test_an_unanchored_component_is_refused():
 
 
 def test_one_triangle_is_refused():
-    upper = sx.Sparse(scipy.sparse.triu(SPRINGS + np.eye(6)))
+    upper = sx.Sparse(scipy.sparse.coo_array(np.triu(SPRINGS + np.eye(6))))
     assert_refused(sx.logdet, upper, match="one triangle")
+
+
+def test_a_nan_weight_is_refused():
+    assert_refused(sx.logdet, sx.graph_precision(BEADS, np.nan), match="holds NaN")
 
 
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "dia", "dok", "lil"])

@@ -35,18 +35,21 @@ def _block(array: Array, start: int, shape: tuple[int, ...]) -> Array:
     return rows.reshape(shape + array.shape[1:])
 
 
-def _complement_positions(plan: Plan, batch: Batch) -> Int[Array, "count reach reach"]:
+def _complement_positions(
+    plan: Plan, batch: Batch, store: Array
+) -> Int[Array, "count reach reach"]:
     """Where a batch's Schur complements lie in the store.
 
     Entries below the diagonal, and padding, go to a row of scrap at its end.
     """
     step = jnp.arange(batch.boundary.shape[1], dtype=jnp.int32)
-    columns = take(jnp.asarray(plan.columns), batch.run_start[..., None] + step)
+    # A false dependence on the store, or XLA works out every batch's positions at the
+    # start and keeps them all. It changes them only once the result is NaN anyway.
+    start = jnp.where(jnp.isnan(store[0]), 0, batch.run_start)
+    columns = take(jnp.asarray(plan.columns), start[..., None] + step)
     real = (step[:, None] <= step) & (batch.boundary[:, None] < plan.slots - 1)
     scrap = plan.entries - 1 - step
-    return lax.optimization_barrier(
-        jnp.where(real, batch.row_start[..., None] + columns, scrap)
-    )
+    return jnp.where(real, batch.row_start[..., None] + columns, scrap)
 
 
 @jax.jit
@@ -67,7 +70,7 @@ def eliminate(plan: Plan, values: Float[Array, " nnz"]) -> Panels:
         inverse, coupling = reduce_fronts(blocks)
         if batch.boundary.size:
             update = matmul(coupling.mT, coupling)
-            store = add_at(store, _complement_positions(plan, batch), update)
+            store = add_at(store, _complement_positions(plan, batch, store), update)
         panels.append((inverse, coupling))
     return tuple(panels)
 
@@ -139,19 +142,20 @@ def invert_selected(
 ) -> tuple[Float[Array, " n"], Float[Array, " nnz"]]:
     """The diagonal of Σ = (UᵀU)⁻¹, and its entries on the matrix's pattern.
 
-    Takahashi's recurrence, from the roots down. With G = U₁₁⁻¹U₁₂, a front has
-    Σ₁₂ = −G Σ₂₂ and Σ₁₁ = U₁₁⁻¹U₁₁⁻ᵀ − Σ₁₂ Gᵀ, and its ancestors hold all of Σ₂₂.
+    Takahashi's recurrence, from the roots down. With W = U₁₁⁻ᵀ and T = U₁₂Σ₂₂, a front
+    has [Σ₁₁ Σ₁₂] = Wᵀ [W + T U₁₂ᵀ W, −T], and its ancestors hold all of Σ₂₂.
     """
     store = jnp.zeros(plan.entries, panels[0][0].dtype)
     for batch, (inverse, coupling) in zip(
         plan.batches[::-1], panels[::-1], strict=True
     ):
-        panel = matmul(inverse.mT, inverse)
+        panel = inverse
         if batch.boundary.size:
-            gain = matmul(inverse.mT, coupling)
-            positions = _complement_positions(plan, batch)
-            cross = matmul(gain, mirror(take(store, positions)))
-            panel = jnp.concatenate([panel + matmul(cross, gain.mT), -cross], axis=-1)
+            above = mirror(take(store, _complement_positions(plan, batch, store)))
+            cross = matmul(coupling, above)
+            own = inverse + matmul(matmul(cross, coupling.mT), inverse)
+            panel = jnp.concatenate([own, -cross], axis=-1)
+        panel = matmul(inverse.mT, panel)
         store = lax.dynamic_update_slice_in_dim(
             store, panel.ravel(), batch.first_entry, 0
         )

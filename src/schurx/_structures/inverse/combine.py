@@ -217,23 +217,28 @@ def _update_variables(prior: Inverse, readings: Pooled) -> Update:
     return Update(posterior, log_evidence)
 
 
-def _constrain(prior: Inverse, evidence: Evidence) -> Update | None:
-    """Exact constraints `H x = y`, which may be what makes a dense precision proper.
+def stiffened(prior: Inverse, evidence: Evidence) -> tuple[Vector, Operator]:
+    """The shift and covariance with springs along exact constraints `H x = y`.
 
-    Springs along the constraints change nothing on them, so they are added first.
+    Springs change nothing on the constraints, and may be what makes a precision proper.
     """
-    if not isinstance(prior.precision, Dense):
-        return None
     stiffness = lax.stop_gradient(prior.precision.magnitude())
     stiffness = jnp.where(stiffness > 0, stiffness, 1)
     softness = congruence(evidence.design, Diagonal(1 / stiffness)).diagonal()
     springs = Diagonal(positive_or_one(lax.stop_gradient(softness)))
+    return _add_precision(prior, evidence.replace(noise=springs)).posterior()
+
+
+def _constrain(prior: Inverse, evidence: Evidence) -> Update | None:
+    """Exact constraints on a dense precision."""
+    if not isinstance(prior.precision, Dense):
+        return None
 
     def dense_cov(cov: Operator) -> Operator:
         return Dense(cov.as_matrix()).promised()
 
     def posterior() -> tuple[Vector, Operator]:
-        first, cov = _add_precision(prior, evidence.replace(noise=springs)).posterior()
+        first, cov = stiffened(prior, evidence)
         second, cov = rules.updates(dense_cov(cov), evidence.after(first)).posterior()
         return first + second, cov
 

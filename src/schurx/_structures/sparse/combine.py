@@ -6,6 +6,7 @@ import numpy as np
 
 from ..._core import rules
 from ..._core.algebra import add, congruence
+from ..._core.evidence import Evidence, Update
 from ..._core.factor import Need, Scalar, Vector
 from ..._core.operator import Operator
 from ..._core.refusal import refuse_large_dense, require
@@ -14,6 +15,9 @@ from ..._core.selection import Selection
 from ..._numerics.supernodal.sweeps import take
 from ..dense import Dense
 from ..diagonal import Diagonal
+from ..inverse.combine import stiffened
+from ..inverse.operator import Inverse
+from ..posterior import posterior_of, update_in_data_space
 from .operator import Entries, Sparse, SparseBlock, opaque
 from .pattern import gather, product, union
 
@@ -88,6 +92,21 @@ def _weighted_gram(transform: Sparse, cov: Diagonal) -> Operator:
     refuse_large_dense((n, len(some)), cov.dtype, "A matrix with many long rows")
     columns = Dense(transform.block(Selection(None, n), some))
     return add(gram, congruence(columns, Diagonal(some.take(cov.diagonal()))))
+
+
+@rules.updates.register(Inverse, priority=21)
+def _constrain(prior: Inverse, evidence: Evidence) -> Update | None:
+    """Exact sparse constraints, which may be all that anchors a sparse precision."""
+    sparse = isinstance(prior.precision, Sparse) and isinstance(evidence.design, Sparse)
+    if not sparse or evidence.noise is not None:
+        return None
+
+    def posterior() -> tuple[Vector, Operator]:
+        first, cov = stiffened(prior, evidence)
+        second, cov = posterior_of(cov, evidence.after(first))
+        return first + second, cov
+
+    return Update(posterior, update_in_data_space(prior, evidence).log_evidence)
 
 
 @rules.solve_traces.register(Sparse, Sparse, priority=10)

@@ -38,6 +38,7 @@ T = TypeVar("T")
 # A sparse covariance may be singular up to this size, where it is factorised densely.
 SINGULAR_SIZE = 2048
 
+NOT_FINITE = "The sparse matrix holds NaN or infinity."
 NOT_SYMMETRIC = (
     "The sparse matrix is not symmetric, or it holds NaN or infinity. If it stores one "
     "triangle only, add the other."
@@ -189,7 +190,7 @@ class Sparse(Operator):
         return self.cholesky()
 
     def cholesky(self) -> "SparseFactor":
-        valid = self.verify_symmetric()
+        valid = require(jnp.isfinite(self.values), NOT_FINITE) * self.verify_symmetric()
         plan, fixed = self.analysis(), lax.stop_gradient(self)
         frozen = sweeps.eliminate(plan, fixed.values)
         definite = cholesky.is_definite(plan, fixed.diagonal(), frozen)
