@@ -126,7 +126,27 @@ def test_pins_anchor_a_lattice_laplacian():
 
 def test_scattered_readings_of_a_lattice_precision():
     first, second = _lattice(36, 30)
-    seen, prior = seen_except(1000), sx.inv(sx.KroneckerSum(first, second))
-    mean, _ = sx.observe(ZERO, prior, None, Y, 0.1, mask=seen)
+    seen, prior = (
+        np.flatnonzero(seen_except(1000)),
+        sx.inv(sx.KroneckerSum(first, second)),
+    )
+    mean, _ = sx.observe(ZERO, prior, seen, Y[seen], 0.1)
+    seen = np.isin(np.arange(N), seen)
     Q = np.kron(first, np.eye(30)) + np.kron(np.eye(36), second)
     assert_close(mean, np.linalg.solve(Q + np.diag(seen / 0.1), seen * Y / 0.1))
+
+
+@pytest.mark.parametrize("noise", [None, 0.1])
+def test_a_lattice_precision_with_a_few_gaps_stays_exact(noise):
+    first, second = _lattice(36, 30)
+    first, seen = first + 0.1 * np.eye(36), seen_except(20)
+
+    @jax.jit
+    def results(first):
+        model = ZERO, sx.inv(sx.KroneckerSum(first, second)), None, Y, noise
+        mean, cov = sx.observe(*model, mask=seen)
+        assert "g ≤ 32 gaps" in sx.explain(cov)
+        return mean, sx.variance(cov), sx.log_evidence(*model, mask=seen)
+
+    cov = np.linalg.inv(np.kron(first, np.eye(30)) + np.kron(np.eye(36), second))
+    assert_close(results(first), dense_posterior(cov, seen, noise or 0))

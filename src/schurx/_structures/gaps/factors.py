@@ -26,10 +26,8 @@ from ..._numerics import dense, roundoff
 from ..._numerics.cg import Matmul, conjugate_gradients
 from ..._numerics.refinement import norm_estimate, refined_solve
 from ..jittered import GuardedFactor, JitteredFactor
+from .cells import MOST_GAPS, Gaps
 
-MOST_GAPS = 4096
-# Gaps are worked on together while their fields stay within a core's cache or so.
-_BATCH_ENTRIES = 2**19
 _CG_STEPS = 5000
 
 NOT_SOLVED = (
@@ -73,21 +71,12 @@ class GridFactor(JitteredFactor):
         return lambda weights: self.solve(blank.at[cells].add(weights)[:, None])[:, 0]
 
 
-def _in_batches(
-    work: Callable[[Array], Array], items: Array, count: Array, n: int
-) -> tuple[Callable[[tuple], Array], tuple]:
-    """Batches of `items`, and `work` on one, which is zero past the first `count`."""
-    width = min(max(_BATCH_ENTRIES // n, 1), len(items))
-    padding = [(0, -len(items) % width)] + [(0, 0)] * (items.ndim - 1)
-    batches = jnp.pad(items, padding).reshape(-1, width, *items.shape[1:])
-    blank = jax.eval_shape(work, batches[0])
-
-    @jax.checkpoint
-    def run(inputs: tuple) -> Array:
-        start, batch = inputs
-        return lax.cond(start < count, work, lambda _: jnp.zeros_like(blank), batch)
-
-    return run, (width * jnp.arange(len(batches)), batches)
+def verified_solve(matmul: Matmul, approximate: Matmul, rhs: Columns) -> Columns:
+    """Refine an approximate inverse to round-off, or refuse."""
+    norm = norm_estimate(matmul, len(rhs), rhs.dtype)
+    solution = refined_solve(matmul, approximate, norm, rhs)
+    require(~jnp.isnan(solution), NOT_SOLVED)
+    return solution
 
 
 class _KeptFactor(Factor):
@@ -111,17 +100,10 @@ class _KeptFactor(Factor):
 
     def solve(self, rhs: Columns) -> Columns:
         keep = self.keep[:, None]
-        norm = roundoff.positive_or_one(
-            norm_estimate(self._product, len(rhs), rhs.dtype)
+        # Masking the result as well keeps cotangents, too, within the product's range.
+        solution = keep * verified_solve(
+            self._product, lambda b: keep * self._approximate(b), keep * rhs
         )
-        # Derivatives solve with sides that are not zero in the gaps, hence the fill.
-        solution = refined_solve(
-            lambda x: self._product(x) + ~keep * norm * x,
-            lambda b: keep * self._approximate(keep * b) + ~keep * b / norm,
-            norm,
-            keep * rhs,
-        )
-        require(~jnp.isnan(solution), NOT_SOLVED)
         return solution + ~keep * rhs
 
     def _by_cg(
@@ -151,55 +133,35 @@ class _KeptFactor(Factor):
 
 
 class SchurFactor(_KeptFactor):
-    """With `E` the gaps' columns of the identity and `S = Eᵀ M⁻¹ E`, the kept block has
-    inverse `M⁻¹ − M⁻¹ E S⁻¹ Eᵀ M⁻¹` and determinant `det M det S`.
+    """Eliminates the gaps through `S = Eᵀ M⁻¹ E`.
 
-    `cells` lists the gaps, padded to a fixed length. A traced mask may have more gaps
-    than that. Then `count` is zero, and only `solve` has an answer.
+    The kept block has the inverse `M⁻¹ − M⁻¹ E S⁻¹ Eᵀ M⁻¹` and the determinant
+    `det M det S`. If a traced mask has too many gaps, only `solve` has an answer.
     """
 
-    cells: Int[Array, " g"]
-    count: Int[Array, ""]
+    gaps: Gaps
     schur: CholeskyFactor
     bounded: bool = eqx.field(static=True)
 
     @classmethod
     def of(cls, matrix: Operator, mask: Mask, whole: GridFactor) -> "SchurFactor":
-        # XLA would spend many seconds searching a large constant mask while compiling.
-        keep, bounded = lax.optimization_barrier(mask.keep), mask.most_gaps is not None
-        room = MOST_GAPS if mask.most_gaps is None else max(mask.most_gaps, 1)
-        cells, count = jnp.flatnonzero(~keep, size=room), jnp.sum(~keep)
-        count = jnp.where(count <= room, count, 0)
-        columns = jax.vmap(whole.inverse_column(cells))
-        block = lax.map(*_in_batches(columns, cells, count, len(keep)))
-        block, used = block.reshape(-1, room)[:room], jnp.arange(room) < count
-        block = jnp.where(used[:, None] & used, block, jnp.eye(room, dtype=block.dtype))
-        block = dense.symmetrize(block)
+        gaps = Gaps.of(mask)
+        block = gaps.padded(gaps.block(whole.inverse_column(gaps.cells.indices())))
         schur = CholeskyFactor.of(block, dense.diagonal(block), Need.DEFINITE)
-        return cls(matrix, keep, whole, cells, count, schur, bounded)
-
-    @property
-    def _overflows(self) -> Bool[Array, ""]:
-        return jnp.sum(~self.keep) > self.count
-
-    @property
-    def _used(self) -> Bool[Array, " g"]:
-        return jnp.arange(len(self.cells)) < self.count
+        return cls(matrix, mask.keep, whole, gaps, schur, mask.most_gaps is not None)
 
     def _exact(self) -> Scalar:
-        return require(~self._overflows, NOT_EXACT)
+        return require(~self.gaps.overflows, NOT_EXACT)
 
     def _approximate(self, rhs: Columns) -> Columns:
-        def direct(pull: Columns) -> Columns:
-            force = self.schur.solve(self._used[:, None] * pull[self.cells])
-            return jnp.zeros_like(pull).at[self.cells].add(force)
-
         pull = self.whole.solve(rhs)
+
+        def direct() -> Columns:
+            return self.gaps.spread(self.schur.solve(self.gaps.take(pull)))
+
         if self.bounded:
-            return pull - self.whole.solve(direct(pull))
-        force = lax.cond(
-            self._overflows, lambda: self._gaps_by_cg(pull), lambda: direct(pull)
-        )
+            return pull - self.whole.solve(direct())
+        force = lax.cond(self.gaps.overflows, lambda: self._gaps_by_cg(pull), direct)
         return pull - self.whole.solve(force)
 
     def logdet(self) -> Scalar:
@@ -207,27 +169,15 @@ class SchurFactor(_KeptFactor):
 
     def gap_variances(self) -> Vector:
         """The variance of each gap given all kept cells, and zero elsewhere."""
-        variances = self._used * self.schur.inverse_diagonal()
-        return self._exact() * jnp.zeros_like(self.whole.jitter).at[self.cells].add(
-            variances
-        )
+        return self._exact() * self.gaps.spread(self.schur.inverse_diagonal())
 
-    def through_gaps(self, mixture: Callable[[Array], Array]) -> Array:
-        """`diag(A S⁻¹ Aᵀ)`, given the product with `A`."""
-        weights = self.schur.whiten(
-            jnp.diag(self._used.astype(self.diagonal_like.dtype))
-        )
-
-        def squares(batch: Array) -> Array:
-            return jnp.sum(jax.vmap(mixture)(batch) ** 2, axis=0)
-
-        run, batches = _in_batches(squares, weights, self.count, len(self.keep))
-        zero = jnp.zeros_like(jax.eval_shape(mixture, weights[0]))
-        total, _ = lax.scan(lambda sum_, x: (sum_ + run(x), None), zero, batches)
-        return self._exact() * total
+    def through_gaps(self, mixture: Callable[[Array], Callable]) -> Array:
+        """`diag(A S⁻¹ Aᵀ)`, where `mixture(cells)` is the product with `A`."""
+        product = mixture(self.gaps.cells.indices())
+        return self._exact() * self.gaps.sandwich(product, self.schur)
 
     def inverse_diagonal(self) -> Vector:
-        lost = self.through_gaps(self.whole.inverse_mixture(self.cells))
+        lost = self.through_gaps(self.whole.inverse_mixture)
         return self.keep * (self.whole.inverse_diagonal() - lost) + ~self.keep
 
 

@@ -6,16 +6,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._core import rules
-from ..._core.algebra import Sum, add
-from ..._core.factor import Factor, Need
+from ..._core.algebra import Sum, add, scale
+from ..._core.factor import Factor, Need, Scalar
 from ..._core.operator import Operator
-from ..._core.restriction import Masked, Submatrix, masked
+from ..._core.restriction import Masked, Submatrix, masked, principal
 from ..._core.selection import Mask, Selection
 from ..diagonal import Diagonal
-from .factors import MOST_GAPS, GridFactor, IteratedFactor, SchurFactor
+from .cells import MOST_GAPS
+from .factors import GridFactor, IteratedFactor, SchurFactor
 
 # Up to this size a dense factor is quick, and it asks nothing of the whole grid.
-_SMALL_GRID = 1024
+SMALL_GRID = 1024
 
 
 class Grid(Operator):
@@ -36,7 +37,7 @@ class Grid(Operator):
     def masked(self, mask: Mask) -> Operator | None:
         n = self.shape[0]
         gaps = n if mask.most_gaps is None else mask.most_gaps
-        if n <= _SMALL_GRID and not self.has_noise:
+        if n <= SMALL_GRID and not self.has_noise:
             return None
         if mask.most_gaps is None and gaps <= MOST_GAPS:
             return None
@@ -61,7 +62,16 @@ def has_few_gaps(mask: Mask) -> bool:
     return mask.most_gaps is None or mask.most_gaps <= MOST_GAPS
 
 
+def takes_even_noise(operator: Operator) -> bool:
+    """Whether it is a grid, and still one with a multiple of the identity added."""
+    identity = Diagonal(jnp.ones((), operator.dtype), operator.shape[0])
+    return isinstance(operator, Grid) and isinstance(add(operator, identity), Grid)
+
+
 class _FewCells(Submatrix):
+    def scaled(self, scalar: Scalar) -> Operator:
+        return principal(scale(self.parent, scalar), self.rows)
+
     def _padded(self) -> None:
         return None
 
@@ -130,7 +140,6 @@ class _MaskedUneven(Masked):
 
 @rules.sums.register(Grid, Diagonal, priority=-15)
 def _add_uneven_noise(grid: Grid, noise: Diagonal) -> Operator | None:
-    if noise.uniform or noise.size <= _SMALL_GRID:
+    if noise.uniform or noise.size <= SMALL_GRID:
         return None
-    even = add(grid, Diagonal(jnp.ones((), noise.dtype), noise.size))
-    return Uneven(grid, noise) if isinstance(even, Grid) else None
+    return Uneven(grid, noise) if takes_even_noise(grid) else None

@@ -111,7 +111,9 @@ class KroneckerPosterior(GridPosterior):
             assert noise is not None
             variances = whole.sandwich(gain, as_term(noise.factors))
         if isinstance(factor, SchurFactor):
-            variances += factor.through_gaps(whole.inverse_mixture(factor.cells, gain))
+            variances += factor.through_gaps(
+                lambda cells: whole.inverse_mixture(cells, gain)
+            )
         return variances
 
 
