@@ -50,6 +50,19 @@ def test_a_patch_is_filled_exactly_with_right_gradients():
     assert_close(slopes, tuple((a - b) / 2e-4 for a, b in change), 1e-6)
 
 
+def test_units_do_not_matter_in_float32():
+    seen, y = seen_except(20), Y.astype(np.float32)
+
+    @jax.jit
+    def results(unit):
+        prior = sx.Kronecker(unit**2 * ROWS.astype(y.dtype), COLUMNS.astype(y.dtype))
+        mean, cov = sx.observe(0 * y, prior, None, unit * y, 0.1 * unit**2, mask=seen)
+        return mean / unit, sx.variance(cov) / unit**2
+
+    for unit in np.float32([1e-12, 1e12]):
+        assert_close(results(unit), dense_posterior(K, seen, 0.1)[:2], 1e-3)
+
+
 def test_a_singular_grid_takes_data_that_agree_and_refuses_others():
     seen, truth = seen_except(20), K @ normal(N)
 

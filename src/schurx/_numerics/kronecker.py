@@ -21,7 +21,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from .roundoff import epsilon
+from .roundoff import epsilon, positive_or_one
 
 Term = tuple[Array, ...]
 Terms = tuple[Term, ...]
@@ -100,7 +100,7 @@ def _without_round_off(values: Array) -> Array:
 
 def _diagonalise_pair(A: Array, B: Array) -> tuple[Array, list[Array], Array]:
     # Whitening by the sum lets either matrix be singular.
-    a, b = (jnp.where(jnp.any(F), jnp.linalg.norm(F), 1) for F in (A, B))
+    a, b = (positive_or_one(jnp.max(jnp.abs(F))) for F in (A, B))
     L = jnp.linalg.cholesky(A / a + B / b)
     whiten = functools.partial(solve_triangular, L, lower=True)
     _, rotation = jnp.linalg.eigh(whiten(whiten(A / a).T))

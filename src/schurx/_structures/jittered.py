@@ -29,7 +29,7 @@ class JitteredFactor(Factor):
         level = jnp.max(self.jitter / roundoff.positive_or_one(self.magnitude))
         misfit = self.jitter * solution
         fits = roundoff.is_consistent(misfit, rhs, size, self.magnitude, level)
-        return require(fits, CONTRADICTION)
+        return require(fits & jnp.all(jnp.isfinite(solution)), CONTRADICTION)
 
     def definite(self) -> Factor:
         return GuardedFactor(self, require(self.jitter == 0, NOT_DEFINITE))

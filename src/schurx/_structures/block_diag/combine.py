@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from ..._core import rules
 from ..._core.algebra import Picker, add, congruence, multiply, scale
 from ..._core.evidence import Evidence, Update
-from ..._core.factor import NOT_DEFINITE, Scalar, Vector
+from ..._core.factor import Scalar, Vector
 from ..._core.operator import Operator
-from ..._core.refusal import require
 from ..._core.restriction import Masked
 from ..._core.selection import Mask, Selection
 from ..diagonal import Diagonal
@@ -20,14 +19,9 @@ from ..inverse import Inverse
 from ..kronecker import Kronecker
 from ..posterior import Posterior, update_by_mask
 from .layout import Layout
-from .operator import BlockDiag, each, split_mask, summed
+from .operator import BlockDiag, each, guard_of, split_mask, summed
 
 Batches = Sequence[Operator]
-
-BAD_BLOCK = (
-    "A block is not symmetric and positive semidefinite, or the observations "
-    "contradict a singular block. If they are inexact, give them `noise`."
-)
 
 
 @functools.singledispatch
@@ -173,15 +167,14 @@ def _update(prior: BlockDiag, evidence: Evidence) -> Update | None:
     def posterior() -> tuple[Vector, Operator]:
         shifts, covs = zip(*each(_block_posterior, prior.batches, parts), strict=True)
         shift = prior.rows.join(shifts)
-        valid = require(~jnp.isnan(shift), BAD_BLOCK)
+        valid = guard_of(shift)
         return valid * shift, scale(prior.holding(covs), valid)
 
     def log_evidence() -> Scalar:
         terms = each(
             lambda *block: rules.updates(*block).log_evidence(), prior.batches, parts
         )
-        total = summed(terms)
-        return require(~jnp.isnan(total), NOT_DEFINITE) * total
+        return summed(terms)
 
     return Update(posterior, log_evidence)
 

@@ -1,6 +1,7 @@
 """The block-diagonal operator, whose like blocks are stacked and run under `vmap`."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,15 +9,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..._core.algebra import scale
 from ..._core.factor import (
-    CONTRADICTION,
-    NOT_DEFINITE,
-    NOT_SEMIDEFINITE,
-    NOT_SYMMETRIC,
     Columns,
     Factor,
     Need,
@@ -32,7 +28,7 @@ from ..._core.inputs import (
     real_array,
 )
 from ..._core.operator import Operator
-from ..._core.refusal import is_traced, require
+from ..._core.refusal import is_traced
 from ..._core.restriction import masked
 from ..._core.selection import Mask, Selection
 from ..dense import Dense
@@ -189,8 +185,8 @@ class BlockDiag(Operator):
     def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
         if not self.square_blocks:
             return super().verify_symmetric()
-        return _all_valid(
-            each(lambda B: B.verify_symmetric(), self.batches), NOT_SYMMETRIC
+        return guard_of(
+            summed(each(lambda B: jnp.asarray(B.verify_symmetric()), self.batches))
         )
 
     def masked(self, mask: Mask) -> Operator | None:
@@ -208,7 +204,7 @@ class BlockDiag(Operator):
             return super().draw(key, count)
         keys = _keys(key, self.rows)
         draws = self.rows.join(each(lambda B, k: B.draw(k, count), self.batches, keys))
-        return require(~jnp.isnan(draws), NOT_SEMIDEFINITE) * draws
+        return guard_of(draws) * draws
 
     def plan(self) -> str:
         if not self.square_blocks:
@@ -235,9 +231,9 @@ def _keys(key: PRNGKeyArray, layout: Layout) -> list[PRNGKeyArray]:
     ]
 
 
-def _all_valid(guards: Sequence[Array | float], message: str) -> Scalar:
-    """Blocks are traced by `vmap`, so their refusals are raised again out here."""
-    return require(~jnp.isnan(sum(map(jnp.sum, guards))), message)
+def guard_of(values: Array, axis: int | None = None) -> Array:
+    """NaN if any value is, and otherwise 1: one bad block spoils the others."""
+    return jnp.where(jnp.any(jnp.isnan(values), axis), math.nan, 1.0)
 
 
 class BlockFactor(Factor):
@@ -254,9 +250,7 @@ class BlockFactor(Factor):
 
     def _joined(self, function: Callable, *arrays: Array) -> Array:
         result = self.layout.join(self._each(function, *arrays))
-        # A bad block spoils a whole column, and a bad column only itself.
-        require(~jnp.isnan(result), NOT_DEFINITE)
-        return result + 0 * jnp.sum(lax.stop_gradient(result), axis=0)
+        return guard_of(result, 0) * result
 
     def solve(self, rhs: Columns) -> Columns:
         return self._joined(lambda F, b: F.solve(b), rhs)
@@ -265,8 +259,7 @@ class BlockFactor(Factor):
         return summed(self._each(lambda F, b: F.inv_quad(b), rhs))
 
     def logdet(self) -> Scalar:
-        parts = self._each(lambda F: F.logdet())
-        return _all_valid(parts, NOT_DEFINITE) * summed(parts)
+        return summed(self._each(lambda F: F.logdet()))
 
     def inverse_diagonal(self) -> Vector:
         return self._joined(lambda F: F.inverse_diagonal())
@@ -277,8 +270,10 @@ class BlockFactor(Factor):
         return None if any(part is None for part in draws) else self.layout.join(draws)
 
     def verify_fit(self, rhs: Vector, solution: Vector, size: Vector) -> Scalar:
-        fits = self._each(lambda F, *parts: F.verify_fit(*parts), rhs, solution, size)
-        return _all_valid(fits, CONTRADICTION)
+        fits = self._each(
+            lambda F, *data: jnp.asarray(F.verify_fit(*data)), rhs, solution, size
+        )
+        return guard_of(summed(fits))
 
     def definite(self) -> Factor:
         return BlockFactor(self._each(lambda F: F.definite()), self.layout)

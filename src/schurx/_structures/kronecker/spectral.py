@@ -1,9 +1,11 @@
 """The factor of Kronecker products that one eigenbasis per axis makes diagonal."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._core.factor import (
@@ -84,10 +86,13 @@ class SpectralFactor(GridFactor):
 
     def sandwich(self, left: Term, right: Term) -> Vector:
         """`diag(⊗left M⁻¹ ⊗rightᵀ)`."""
+        # At unit size, one side times the other cannot overflow.
+        sizes = [positive_or_one(jnp.max(jnp.abs(F))) for F in lax.stop_gradient(left)]
+        left = tuple(map(jnp.divide, left, sizes))
         diagonal = kronecker_inverse.inverse_diagonal(
             self.basis, self.terms, left, right
         )
-        return self.valid * diagonal.ravel()
+        return self.valid * math.prod(sizes) * diagonal.ravel()
 
     def inverse_diagonal(self) -> Vector:
         return self.sandwich(identity(self.terms[0]), identity(self.terms[0]))
