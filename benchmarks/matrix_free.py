@@ -6,10 +6,13 @@ GPyTorch's own preconditioner evaluates the whole of a lazy kernel for every piv
 CoLA has none, so both get a hand-written Nyström preconditioner of the rank that schurx
 uses, and the block size that was fastest for them. CoLA's own kernel operator fails
 under `jit`, so its CG runs on a hand-tuned JAX product, compiled as one program.
+The allocator is told to keep freed memory, which halves GPyTorch's time.
 Memory is the peak of a fresh process, Python and JAX included.
 """
 
+import ctypes
 import math
+import platform
 import statistics
 import warnings
 
@@ -114,7 +117,16 @@ def with_gpytorch(X, y, X_new, rank):
         return (kernel(X_new, X) @ weights).numpy(), weights.numpy()
 
 
+def keep_freed_memory():
+    """Page faults on its temporaries would otherwise double GPyTorch's time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def posterior_mean(n, repeats):
+    keep_freed_memory()
     X, y, X_new = data = problem(n)
     rank = min(RANK, n // 4)
     ours, compile_seconds = compiled(lambda *a: with_schurx(*a, rank), *data)
@@ -131,16 +143,9 @@ def posterior_mean(n, repeats):
     residuals = numpy_product(X, X, weights) + NOISE * weights - y[:, None]
     assert np.all(np.linalg.norm(residuals, axis=0) <= RESIDUAL * np.linalg.norm(y))
     seconds = {name: statistics.median(run[name][1] for run in runs) for name in calls}
-    for peer, target in [("GPyTorch", 2), ("CoLA", 1)]:
-        assert_same(results["schurx"][0], results[peer][0], rtol=10 * RESIDUAL)
-        yield Row(
-            f"Matrix-free GP posterior mean, n = {n:,}",
-            seconds["schurx"],
-            peer,
-            seconds[peer],
-            target=target,
-            compile_seconds=compile_seconds,
-        )
+    for mean, _ in results.values():
+        assert_same(results["schurx"][0], mean, rtol=10 * RESIDUAL)
+    return seconds, compile_seconds
 
 
 def product_and_gradient(n):
@@ -162,7 +167,16 @@ def product_and_gradient(n):
 
 
 def run(n=20_000, n_product=100_000, repeats=3):
-    yield from posterior_mean(n, repeats)
+    (seconds, compile_seconds), _ = isolated(posterior_mean, n, repeats)
+    for peer, target in [("GPyTorch", 2), ("CoLA", 1)]:
+        yield Row(
+            f"Matrix-free GP posterior mean, n = {n:,}",
+            seconds["schurx"],
+            peer,
+            seconds[peer],
+            target=target,
+            compile_seconds=compile_seconds,
+        )
     seconds, peak = isolated(product_and_gradient, n_product)
     work = f"Kernel product and its gradient, n = {n_product:,}"
     yield Row(f"{work}: memory", peak, kind="under", target=2, unit="GB")

@@ -17,8 +17,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
 import schurx as sx
-from schurx._structures.iterative import Iterative
-from schurx._structures.kernel import KernelOperator
 
 SIZE = 1080
 COLLECTIVE = re.compile(
@@ -28,7 +26,7 @@ COLLECTIVE = re.compile(
 
 
 def kernel(X, length=1.0):
-    return KernelOperator(lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2) / length), X)
+    return sx.KernelOperator(lambda x, z: jnp.exp(-jnp.sum((x - z) ** 2) / length), X)
 
 
 def product(X, y):
@@ -40,7 +38,7 @@ def product(X, y):
 
 
 def iterative(X, y):
-    prior = Iterative(kernel(X), rank=16)
+    prior = sx.Iterative(kernel(X), rank=16)
     return (sx.observe(0 * y, prior, None, y, 0.5)[0],)
 
 

@@ -17,8 +17,6 @@ from support import (
 )
 
 import schurx as sx
-from schurx._structures.iterative import Iterative
-from schurx._structures.kernel import KernelOperator
 from schurx.testing import check_operator
 
 KEY = jax.random.key(0)
@@ -29,13 +27,13 @@ GAPS = np.abs(X[:, None] - X)
 
 
 def rough(length=1.0, x=X, **options):
-    kernel = KernelOperator(lambda a, b: jnp.exp(-jnp.abs(a - b) / length), x)
-    return Iterative(kernel, **{"rank": 16, **options})
+    kernel = sx.KernelOperator(lambda a, b: jnp.exp(-jnp.abs(a - b) / length), x)
+    return sx.Iterative(kernel, **{"rank": 16, **options})
 
 
 def smooth(x, **options):
-    kernel = KernelOperator(lambda a, b: jnp.exp(-0.5 * (a - b) ** 2), x)
-    return Iterative(kernel, **options)
+    kernel = sx.KernelOperator(lambda a, b: jnp.exp(-0.5 * (a - b) ** 2), x)
+    return sx.Iterative(kernel, **options)
 
 
 def assert_within_errors(estimate, error, exact):
@@ -60,14 +58,17 @@ def test_conforms(operations, transformations):
     )
 
 
-def test_a_multiple_of_the_identity_and_a_zero_right_hand_side():
+def test_a_multiple_of_the_identity_a_zero_right_hand_side_and_mixed_units():
     @jax.jit
     def results(A, b):
-        A = Iterative(A, key=KEY, rank=8)
+        A = sx.Iterative(A, key=KEY, rank=8)
         return sx.solve(A, b), sx.logdet(A)
 
     b = np.stack([Y, 0 * Y], axis=1)
     assert_close(results(2 * np.eye(N), b), (b / 2, N * np.log(2)))
+    units = np.logspace(-8, 8, N)[:, None]
+    solution, _ = results(units * spd(N) * units.T, units * b)
+    assert_close(units * solution, np.linalg.solve(spd(N), b))
 
 
 def test_a_smooth_kernel_in_float32():
@@ -91,7 +92,7 @@ def test_a_smooth_kernel_in_float32():
 
 def test_no_convergence_is_refused():
     def solve(A):
-        return sx.solve(Iterative(A, rank=0, max_steps=8), Y[:20])
+        return sx.solve(sx.Iterative(A, rank=0, max_steps=8), Y[:20])
 
     assert_refused(solve, spd(20), match="did not converge")
     few_eigenvalues = np.eye(20) + 1
@@ -105,7 +106,7 @@ def test_no_convergence_is_refused():
 def test_exact_data_on_a_singular_covariance():
     @jax.jit
     def condition(values):
-        cov = Iterative([[1, 1, 0.5], [1, 1, 0.5], [0.5, 0.5, 1]])
+        cov = sx.Iterative([[1, 1, 0.5], [1, 1, 0.5], [0.5, 0.5, 1]])
         mean, cov = sx.conditional(np.zeros(3), cov, [0, 1], values)
         return jnp.append(mean, sx.variance(cov))
 
@@ -113,9 +114,20 @@ def test_exact_data_on_a_singular_covariance():
     assert np.isnan(condition(np.array([1.0, 2.0]))).all()
 
 
+def test_exact_data_on_a_smooth_kernel():
+    x = np.random.default_rng(0).uniform(0, 6, (400, 2))
+
+    def mean(x):
+        K = sx.KernelOperator(lambda a, b: jnp.exp(-0.5 * jnp.sum((a - b) ** 2)), x)
+        seen, values = np.arange(5, 400), jnp.sin(x[5:, 0])
+        return sx.conditional(np.zeros(400), sx.Iterative(K), seen, values)[0]
+
+    assert_close(jax.jit(mean)(x), np.sin(x[:5, 0]), 1e-4)
+
+
 def test_an_estimate_needs_a_key():
     def traced(function):
-        return jax.eval_shape(lambda: function(Iterative(diagonal(np.ones(10**5)))))
+        return jax.eval_shape(lambda: function(sx.Iterative(diagonal(np.ones(10**5)))))
 
     for estimate in (
         sx.logdet,
@@ -133,7 +145,7 @@ def test_an_estimate_needs_a_key():
 @pytest.mark.parametrize("option", [{"rtol": 0}, {"rank": -1}, {"probes": 1.5}])
 def test_bad_options_are_named(option):
     with pytest.raises(ValueError, match=f"`{next(iter(option))}`"):
-        Iterative(np.eye(2), **option)
+        sx.Iterative(np.eye(2), **option)
 
 
 def test_logdet_and_its_derivatives_with_their_standard_errors():
@@ -175,7 +187,7 @@ def test_variances_of_a_precision_with_their_standard_errors():
     def variance(precision):
         return sx.variance(sx.inv(precision))
 
-    Q = Iterative(spd(N), key=KEY, rank=8)
+    Q = sx.Iterative(spd(N), key=KEY, rank=8)
     estimate, error = jax.jit(lambda A: (variance(A), A.standard_error(variance)))(Q)
     assert_within_errors(estimate, error, np.diag(np.linalg.inv(spd(N))))
 

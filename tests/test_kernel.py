@@ -10,7 +10,6 @@ from scipy.spatial.distance import cdist
 from support import assert_close, assert_refused, largest_array, normal
 
 import schurx as sx
-from schurx._structures.kernel import KernelOperator
 from schurx.testing import check_operator
 
 POINTS = normal(7, 3)
@@ -22,7 +21,7 @@ def gaussian(length):
 
 def test_conforms():
     check_operator(
-        lambda t: KernelOperator(gaussian(t), POINTS.astype(t.dtype)),
+        lambda t: sx.KernelOperator(gaussian(t), POINTS.astype(t.dtype)),
         lambda t: np.exp(-cdist(POINTS, POINTS, "sqeuclidean") / t),
         operations=["matrix", "lineax", "conditional"],
         transformations=["vmap"],
@@ -36,7 +35,7 @@ def test_tiled_product_and_its_gradients(columns):
     u, v = normal(len(X), seed=2), normal(len(Z), seed=3)
 
     def form(length, X, v):
-        K = KernelOperator(gaussian(length), X, None if columns is None else Z)
+        K = sx.KernelOperator(gaussian(length), X, None if columns is None else Z)
         product = K.mv(v)
         return u @ product, product
 
@@ -53,7 +52,7 @@ def test_tiled_product_and_its_gradients(columns):
 @pytest.mark.parametrize("square", [True, False])
 def test_memory_is_linear_in_the_backward_pass_too(square):
     def form(length, X, v):
-        return v @ KernelOperator(gaussian(length), X, None if square else X).mv(v)
+        return v @ sx.KernelOperator(gaussian(length), X, None if square else X).mv(v)
 
     n = 1_000_000
     X, v = jax.ShapeDtypeStruct((n, 3), float), jax.ShapeDtypeStruct((n,), float)
@@ -86,7 +85,7 @@ MATERN = tinygp.kernels.Matern52(0.7, distance=tinygp.kernels.distance.L2Distanc
 def test_any_function_or_module_of_two_points(kernel, X):
     pair = jax.jit(lambda x, z: getattr(kernel, "evaluate", kernel)(x, z))
     expected = np.array([[pair(x, z) for z in X] for x in X], float)
-    assert_close(KernelOperator(kernel, X).as_matrix(), expected)
+    assert_close(sx.KernelOperator(kernel, X).as_matrix(), expected)
 
 
 def test_gradient_in_the_parameters_of_a_tinygp_kernel():
@@ -95,7 +94,7 @@ def test_gradient_in_the_parameters_of_a_tinygp_kernel():
     def kernel(length):
         return tinygp.kernels.ExpSquared(length)
 
-    ours = jax.jit(jax.grad(lambda t: v @ KernelOperator(kernel(t), POINTS).mv(v)))
+    ours = jax.jit(jax.grad(lambda t: v @ sx.KernelOperator(kernel(t), POINTS).mv(v)))
     theirs = jax.jit(jax.grad(lambda t: v @ kernel(t)(POINTS, POINTS) @ v))
     assert_close(ours(1.5), theirs(1.5))
 
@@ -108,7 +107,7 @@ def test_a_changed_closure_is_not_served_from_the_cache():
 
     for height in (1.0, 1.0 + 1e-12, 3.0):
         settings["height"] = height
-        assert KernelOperator(kernel, [1.0]).mv([1.0])[0] == height
+        assert sx.KernelOperator(kernel, [1.0]).mv([1.0])[0] == height
 
 
 def test_an_asymmetric_kernel_needs_both_sets_of_points():
@@ -116,17 +115,19 @@ def test_an_asymmetric_kernel_needs_both_sets_of_points():
         return x - 2 * z
 
     x, v = np.arange(3.0), normal(3)
-    assert_close(KernelOperator(kernel, x, x).T.mv(v), v @ (x[:, None] - 2 * x))
-    assert_refused(lambda x: KernelOperator(kernel, x).mv(v), x, match="not symmetric")
+    assert_close(sx.KernelOperator(kernel, x, x).T.mv(v), v @ (x[:, None] - 2 * x))
     assert_refused(
-        lambda z: sx.diag(KernelOperator(kernel, x, z)), x * np.nan, match="`Z`"
+        lambda x: sx.KernelOperator(kernel, x).mv(v), x, match="not symmetric"
+    )
+    assert_refused(
+        lambda z: sx.diag(sx.KernelOperator(kernel, x, z)), x * np.nan, match="`Z`"
     )
 
 
 def test_bad_shapes_and_types_are_named():
     with pytest.raises(ValueError, match="`Z` has shape"):
-        KernelOperator(gaussian(1), POINTS, POINTS[:, :2])
+        sx.KernelOperator(gaussian(1), POINTS, POINTS[:, :2])
     with pytest.raises(ValueError, match="one real number"):
-        KernelOperator(jnp.minimum, POINTS)
+        sx.KernelOperator(jnp.minimum, POINTS)
     with pytest.raises(TypeError, match="`kernel`"):
-        KernelOperator(POINTS, gaussian(1))
+        sx.KernelOperator(POINTS, gaussian(1))

@@ -64,6 +64,7 @@ class Whitener(eqx.Module):
     definite under round-off.
     """
 
+    units: Float[Array, " n"]  # the root of A's diagonal
     scale: Float[Array, " n"]
     W: Float[Array, "n rank"]
     mix: Float[Array, "rank rank"]
@@ -146,6 +147,7 @@ def build_whitener(
     values, vectors = values[::-1], vectors[:, ::-1]
     resolved = values > 4 * eps * jnp.max(values, initial=1)
     return Whitener(
+        units=sd,
         scale=sd * jnp.sqrt(rest),
         W=W,
         mix=vectors * jnp.where(resolved, lax.rsqrt(values), 0),

@@ -65,7 +65,7 @@ def jitter_for(matrix: Operator, rank: int, least: float) -> tuple[Vector, White
     """Variance to add to the rows without noise, and a whitener for the sum.
 
     It is `least` times the diagonal, unless `rank` columns already show the matrix to
-    be singular. Then it has to outweigh the round-off in a product.
+    be all but singular. Then it has to outweigh the round-off in a product.
     """
     matrix = frozen(matrix)
     diagonal = jnp.abs(rough_diagonal(matrix))
@@ -73,8 +73,9 @@ def jitter_for(matrix: Operator, rank: int, least: float) -> tuple[Vector, White
     bare = jnp.where(noise_in(matrix) > 0, 0, diagonal)
     # Whitening by less variance would blow a product's round-off up into the draws.
     whitener = whitener_of(matrix, rank, 1e-7 * bare if least else 0.0)
-    level = 32 * roundoff.epsilon(matrix.dtype) * matrix.shape[0] ** 0.5
-    return jnp.maximum(level - whitener.unexplained, least) * bare, whitener
+    level = max(32 * roundoff.epsilon(matrix.dtype) * len(bare) ** 0.5, 1e-12, least)
+    singular = whitener.unexplained < max(level, 1e-7)
+    return jnp.where(singular, level, least) * bare, whitener
 
 
 class IterativeFactor(Factor):
@@ -111,8 +112,7 @@ class IterativeFactor(Factor):
 
     def solve(self, rhs: Columns) -> Columns:
         def some(b: Columns) -> Columns:
-            precondition = self.whitener.precondition
-            return methods.solve(self.matrix.matmul, precondition, b, self.stop)
+            return methods.solve(self.matrix, self.whitener, b, self.stop)
 
         return self.valid * converged(methods.by_columns(some, rhs, 2))
 

@@ -38,11 +38,9 @@ class Stopping(NamedTuple):
         return cls(1e-5, 5e-3, 1e-4, max_steps)
 
 
-def solve(
+def _iterate(
     product: Matmul, precondition: Matmul | None, rhs: Columns, stop: Stopping
 ) -> Columns:
-    """`A⁻¹ rhs`, with NaN in the columns that did not converge."""
-
     def iterate(b: Columns) -> Columns:
         x, converged = conjugate_gradients(
             product,
@@ -55,6 +53,21 @@ def solve(
         return jnp.where(converged, x, jnp.nan)
 
     return implicit_solve(product, iterate, rhs)
+
+
+def solve(
+    matrix: Operator, whitener: Whitener, rhs: Columns, stop: Stopping
+) -> Columns:
+    """`A⁻¹ rhs`, with NaN in the columns that did not converge."""
+    # In raw units the largest variables would decide when the others have converged.
+    units = whitener.units[:, None]
+    solution = _iterate(
+        lambda x: matrix.matmul(x / units) / units,
+        lambda r: whitener.precondition(r * units) * units,
+        rhs / units,
+        stop,
+    )
+    return solution / units
 
 
 def by_columns(
@@ -101,7 +114,7 @@ def _logdet_jvp(
     # Estimates tr(A⁻¹ dA). The solve has a derivative too, so higher orders are right.
     matrix, whitener, signs = primals
     values = logdet_samples(*primals, stop=stop)
-    left = solve(matrix.matmul, whitener.precondition, whitener.colour(signs), stop)
+    left = solve(matrix, whitener, whitener.colour(signs), stop)
     right = _tangent_product(matrix, tangents[0], whitener.whiten_transposed(signs))
     return values, jnp.sum((left + 0 * values) * right, axis=0)
 
@@ -140,7 +153,7 @@ def _coloured_jvp(
         shifts = jnp.tile(jnp.asarray(ROOT_SHIFTS, z.dtype), z.shape[1])
 
         def resolvent(rhs: Columns) -> Columns:
-            return solve(lambda x: product(x) + shifts * x, None, rhs, loose)
+            return _iterate(lambda x: product(x) + shifts * x, None, rhs, loose)
 
         inner = whitener.whiten_transposed(resolvent(jnp.repeat(z, nodes, axis=1)))
         outer = resolvent(whitener.whiten(_tangent_product(matrix, tangents[0], inner)))

@@ -48,9 +48,10 @@ class Iterative(Operator):
         probes: Random vectors in an estimate, whose error falls as their square root.
 
     Examples:
-        >>> import jax, jax.numpy as jnp, schurx as sx
+        >>> import jax.numpy as jnp, schurx as sx
         >>> K = sx.KernelOperator(lambda x, z: jnp.exp(-((x - z) ** 2)), [0, 1, 2])
-        >>> sx.solve(sx.add_noise(sx.Iterative(K), 1.0), [1, 2, 3]).round(4).tolist()
+        >>> weights = sx.solve(sx.add_noise(sx.Iterative(K), 1.0), [1, 2, 3])
+        >>> [round(weight, 4) for weight in weights.tolist()]
         [0.3622, 0.6811, 1.3714]
     """
 
