@@ -40,7 +40,8 @@ def load():
 
 def covariance(p, weeks):
     """A slow trend, a yearly cycle that drifts, rough weather, and weekly noise."""
-    lag = WEEK * jnp.arange(weeks)
+    week = jnp.arange(weeks)
+    lag = WEEK * week
     trend = p["trend_sd"] ** 2 * jnp.exp(-0.5 * (lag / p["trend_length"]) ** 2)
     cycle = 2 * (jnp.sin(jnp.pi * lag) / p["season_shape"]) ** 2
     season = p["season_sd"] ** 2 * jnp.exp(
@@ -48,7 +49,7 @@ def covariance(p, weeks):
     )
     weather = p["weather_sd"] ** 2 * jnp.exp(-lag / p["weather_length"])
     # Weeks are evenly spaced, so the kernel is needed only once for each lag.
-    kernel = jax.scipy.linalg.toeplitz(trend + season + weather)
+    kernel = (trend + season + weather)[jnp.abs(week[:, None] - week)]
     return sx.add_noise(kernel, p["noise_sd"] ** 2)
 
 

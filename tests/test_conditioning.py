@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import pandas as pd
 import pytest
@@ -153,12 +154,17 @@ def test_one_bad_member_leaves_the_rest_of_a_batch_right(count):
         assert_close((means[i], variances[i]), expected(covs[i], index, values))
 
 
-def test_a_batch_of_operators_is_not_mistaken_for_one():
-    covs = np.stack([spd(3), spd(3, 1)])
-    _, batch = jax.vmap(lambda K: sx.conditional(np.zeros(3), K, [0], [1]))(covs)
-    assert_close(jax.vmap(sx.variance)(batch)[1], expected(covs[1], [0], [1])[1])
-    with pytest.raises(ValueError, match="vmap"):
-        sx.variance(batch)
+@pytest.mark.parametrize("n", [3, 12])
+def test_a_batch_of_operators_is_not_mistaken_for_one(n):
+    covs = np.stack([spd(n), spd(n, 1)])
+    _, batch = jax.vmap(lambda K: sx.conditional(np.zeros(n), K, [0], [1]))(covs)
+    blocks = np.linalg.inv(np.linalg.inv(covs)[:, 1:, 1:])
+    assert_close(batch.as_matrix(), blocks)
+    for read in (jax.vmap(sx.variance), lx.diagonal):
+        assert_close(read(batch), np.diagonal(blocks, axis1=1, axis2=2))
+    for misuse in (sx.variance, lambda A: A.T, lambda A: A.mv(np.ones(n - 1))):
+        with pytest.raises(ValueError, match="vmap"):
+            misuse(batch)
 
 
 def test_gradients_are_symmetric_and_spoiled_by_bad_input():

@@ -53,7 +53,7 @@ class _Problem:
             return mean, variance(cov)
 
         def through_lineax(A: Any) -> Any:
-            operator = as_square(A, "A")
+            operator: Any = as_square(A, "A")
             solution = lx.linear_solve(operator, jnp.asarray(y), StructuredSolver())
             return solution.value, (2 * operator - operator.T).mv(jnp.asarray(y))
 
@@ -244,11 +244,23 @@ def _check(
                 theirs(1.0),
                 1e-8,
             )
+    if "vmap" in transformations and "matrix" in operations:
+        _check_batch(make, matrix, dtype)
     if "sample" in operations:
         _check_draws(make, matrix(1.0), problem, one, "grad" in transformations)
 
 
 _ORDERS = {"grad": 1, "jvp": 1, "hessian": 2}
+
+
+def _check_batch(make: Callable, matrix: Callable, dtype: np.dtype) -> None:
+    """An operator that `vmap` returned must know that it is a batch."""
+    scalars = jnp.array([1.0, 1.1], dtype)
+    batch = eqx.filter_vmap(lambda t: as_square(make(t), "build"))(scalars)
+    assert batch.is_batched(), "`is_batched` is false for the result of vmap"
+    expected = np.stack([matrix(1.0), matrix(1.1)])
+    bound = 1e4 * np.finfo(dtype).eps * np.abs(expected).max()
+    np.testing.assert_allclose(batch.as_matrix(), expected, 0, bound, False, "a batch")
 
 
 def _check_draws(

@@ -18,7 +18,10 @@ Vector = Float[Array, " n"]
 Scalar = Float[Array, ""]
 
 NOT_SYMMETRIC = "The matrix is not symmetric, or it holds NaN or infinity."
-NOT_SEMIDEFINITE = "The covariance is not positive semidefinite."
+NOT_SEMIDEFINITE = (
+    "The covariance is not positive semidefinite. If it is the `.as_matrix()` of a "
+    "posterior, pass the operator itself, which knows the size of its round-off."
+)
 NOT_DEFINITE = (
     "The matrix is singular or indefinite, and this call needs it positive definite. "
     "A singular covariance has no density: use `add_noise`. A singular precision "

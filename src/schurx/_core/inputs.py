@@ -96,11 +96,7 @@ def convert(value: Any, name: str, dtype: np.dtype) -> Operator:
 
 @convert.register(Operator)
 def _convert_operator(value: Operator, name: str, dtype: np.dtype) -> Operator:
-    if value.is_batched():
-        raise ValueError(
-            f"`{name}` is a batch of operators, as `vmap` returns. Call this function "
-            "under `jax.vmap` too."
-        )
+    value.refuse_batch(f"`{name}`")
     return value if value.dtype == dtype else value.astype(dtype)
 
 

@@ -2,6 +2,8 @@
 
 import abc
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import equinox as eqx
@@ -26,11 +28,22 @@ NEGATIVE_VARIANCE = (
 )
 
 
+def for_each_member(method: Callable[[Any], Array]) -> Callable[[Any], Array]:
+    """Let a method that gives an array also take the batch that `vmap` returned."""
+
+    @functools.wraps(method)
+    def wrapper(self: "Operator") -> Array:
+        return eqx.filter_vmap(wrapper)(self) if self.is_batched() else method(self)
+
+    return wrapper
+
+
 class Operator(lx.AbstractLinearOperator):
     """A real matrix with structure. Subclass it to add a structure of your own.
 
-    A subclass gives `shape`, `dtype`, `matmul` and `transpose`. Every other method has
-    a default that is right for any matrix, to be overridden where structure helps.
+    A subclass gives `shape`, `dtype`, `matmul` and `transpose`, and `is_batched` if it
+    holds arrays of its own. Every other method has a default that is right for any
+    matrix, to be overridden where structure helps.
     """
 
     @property
@@ -90,9 +103,10 @@ class Operator(lx.AbstractLinearOperator):
 
         return map_chunks(chunk, columns.indices(), max(self.shape)).T
 
+    @for_each_member
     @checked
     def as_matrix(self) -> Float[Array, "m n"]:
-        """The dense matrix, whatever its size."""
+        """The dense matrix, whatever its size. A batch gives a stack of them."""
         rows, columns = (Selection(None, size) for size in self.shape)
         return self.block(rows, rows if len(rows) == len(columns) else columns)
 
@@ -189,6 +203,18 @@ class Operator(lx.AbstractLinearOperator):
         """Whether `vmap` returned it, with an extra leading axis on its arrays."""
         return any(child.is_batched() for child in self.children())
 
+    def refuse_batch(self, name: str) -> None:
+        if self.is_batched():
+            raise ValueError(
+                f"{name} is a batch of operators, as `vmap` returns. Use it under "
+                "`jax.vmap` too."
+            )
+
+    @property
+    def T(self) -> "Operator":
+        self.refuse_batch("This")
+        return self.transpose()
+
     # NumPy then leaves `number * operator` and `array + operator` to us.
     __array_ufunc__ = None
 
@@ -203,6 +229,7 @@ class Operator(lx.AbstractLinearOperator):
                 f"Cannot add shape {np.shape(other)} to an operator of shape "
                 f"{self.shape}. For a variance on the diagonal, use `add_noise`."
             )
+        self.refuse_batch("This")
         return rules.sums(self, jnp.asarray(other, self.dtype))
 
     __radd__ = __add__
@@ -230,6 +257,7 @@ class Operator(lx.AbstractLinearOperator):
 
     def mv(self, vector: Vector) -> Float[Array, " m"]:
         """The product with a vector."""
+        self.refuse_batch("This")
         vector = jnp.asarray(vector)
         if vector.shape != self.shape[1:]:
             raise ValueError(
@@ -278,5 +306,5 @@ for _unclaimed in (
     _unclaimed.register(Operator, lambda operator: False)
 lx.is_symmetric.register(Operator, lambda operator: operator.symmetric)
 lx.is_positive_semidefinite.register(Operator, lambda operator: operator.semidefinite)
-lx.diagonal.register(Operator, lambda operator: operator.diagonal())
+lx.diagonal.register(Operator, for_each_member(lambda A: A.diagonal()))
 lx.tridiagonal.register(Operator, _tridiagonal)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import rules
@@ -139,9 +140,7 @@ def sample(
         >>> sx.sample(jax.random.key(0), [0, 0], [[1, 1], [1, 1]], (5,)).shape
         (5, 2)
     """
-    sizes = tuple(
-        map(operator.index, shape if isinstance(shape, Sequence) else [shape])
-    )
+    sizes = tuple(map(operator.index, np.atleast_1d(shape)))
     if min(sizes, default=0) < 0:
         raise ValueError(f"`shape` is {sizes}, but its sizes cannot be negative.")
     return _sample(key, *as_gaussian(loc, cov, common_dtype(loc, cov)), sizes)

@@ -39,10 +39,14 @@ _PLAIN_PRIMITIVES = frozenset(
 def _is_plain(jaxpr: Jaxpr) -> bool:
     return all(
         equation.primitive.name in _PLAIN_PRIMITIVES
-        and all(variable.aval.size <= _MOST_ENTRIES for variable in equation.outvars)
+        and all(size <= _MOST_ENTRIES for size in _entries(equation.outvars))
         and all(map(_is_plain, jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
+
+
+def _entries(variables: Any) -> list[int]:
+    return [variable.aval.size for variable in variables]
 
 
 def _sizes(args: Any) -> list[int]:

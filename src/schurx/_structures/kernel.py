@@ -100,6 +100,9 @@ class KernelOperator(Operator):
     def symmetric(self) -> bool:
         return self.Z is None
 
+    def is_batched(self) -> bool:
+        return self.scale.ndim > 0
+
     def _kernel(self) -> Kernel:
         def kernel(x: Array, z: Array) -> Scalar:
             points = (z, x) if self.swapped else (x, z)

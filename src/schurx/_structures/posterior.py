@@ -14,7 +14,7 @@ from .._core.algebra import Picker, add, congruence
 from .._core.dense_factor import CholeskyFactor
 from .._core.evidence import Evidence, Update
 from .._core.factor import NOT_SEMIDEFINITE, Columns, Factor, Need, Scalar, Vector
-from .._core.operator import Operator, clip_variance
+from .._core.operator import Operator, clip_variance, for_each_member
 from .._core.refusal import checked, require
 from .._core.restriction import masked, submatrix
 from .._core.selection import Mask, Selection
@@ -34,6 +34,7 @@ TOO_VAGUE = (
 class Formed(Dense):
     """A stored posterior. Like a lazy one, it checks its variances when it is read."""
 
+    @for_each_member
     @checked
     def as_matrix(self) -> Float[Array, "n n"]:
         change = self.variance() - self.diagonal()
@@ -64,6 +65,9 @@ class Posterior(Operator):
     @property
     def symmetric(self) -> bool:
         return True
+
+    def is_batched(self) -> bool:
+        return self.scale.ndim > 0
 
     def transpose(self) -> Operator:
         return self

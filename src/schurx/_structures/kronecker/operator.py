@@ -13,7 +13,7 @@ from ..._core.algebra import scale
 from ..._core.dense_factor import symmetric_factor
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector
 from ..._core.inputs import MatrixLike, as_operator, common_dtype
-from ..._core.operator import Operator
+from ..._core.operator import Operator, for_each_member
 from ..._core.selection import Mask, Selection
 from ..._numerics.kronecker import outer, total
 from ..._numerics.roundoff import positive_or_one, safe_sqrt
@@ -131,6 +131,7 @@ class Kronecker(Grid):
         parts = self.factors, places(rows, self.heights), places(columns, self.sides)
         return functools.reduce(jnp.multiply, map(entries, *parts))
 
+    @for_each_member
     def as_matrix(self) -> Float[Array, "m n"]:
         return functools.reduce(jnp.kron, (F.as_matrix() for F in self.factors))
 

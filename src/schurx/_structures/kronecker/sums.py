@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..._core.algebra import add, scale
 from ..._core.factor import Columns, Need, Scalar, Vector
 from ..._core.inputs import MatrixLike
-from ..._core.operator import Operator
+from ..._core.operator import Operator, for_each_member
 from ..._core.selection import Mask, Selection
 from ..._numerics.kronecker import total
 from ..._numerics.kronecker_inverse import identity
@@ -72,6 +72,7 @@ class Separable(Grid):
     def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
         return total(term.block(rows, columns) for term in self.terms)
 
+    @for_each_member
     def as_matrix(self) -> Float[Array, "n n"]:
         return total(term.as_matrix() for term in self.terms)
 

@@ -113,6 +113,9 @@ class Sparse(Operator):
     def symmetric(self) -> bool:
         return self.mirrored
 
+    def is_batched(self) -> bool:
+        return self.values.ndim > 1
+
     @property
     def indices(self) -> tuple[Array, Array]:
         """The row and the column of each value."""
