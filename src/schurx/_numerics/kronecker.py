@@ -129,7 +129,8 @@ def _diagonalise_axis(factors: Term, size: int) -> tuple[Array, Term, Array]:
 def diagonalise(terms: Terms, grid: Sequence[int]) -> Eigenbasis:
     """The frozen basis of terms with one matrix per axis, or of any two terms."""
     by_axis = zip(*lax.stop_gradient(terms), strict=True)
-    axes, turn = [], 0.0
+    axes = []
+    turn: Array | float = 0.0
     for factors, size in zip(by_axis, grid, strict=True):
         # Each axis waits for the last: LAPACK calls that share cores slow each other.
         axes.append(_diagonalise_axis(tuple(F + turn for F in factors), size))
