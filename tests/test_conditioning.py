@@ -142,6 +142,19 @@ def test_large_blocks_get_the_same_checks():
     assert np.isnan(compiled(lopsided, index, normal(300))[0]).all()
 
 
+def test_thousands_of_variances_and_their_slope():
+    x, index = np.linspace(0, 30, 3001), np.arange(0, 3001, 2)
+    kernel, values = np.exp(-np.abs(x[:, None] - x)), np.zeros(len(index))
+
+    def variances(scale, kernel):
+        return moments(scale * kernel, index, values)[1]
+
+    # This Markov process has a closed form between two readings.
+    bridge = np.full(1500, np.tanh(x[1]))
+    assert_close(jax.jit(variances)(2.0, kernel), 2 * bridge)
+    assert_close(jax.jit(jax.jacfwd(variances))(2.0, kernel), bridge)
+
+
 @pytest.mark.parametrize("count", [5, 1500])
 def test_one_bad_member_leaves_the_rest_of_a_batch_right(count):
     covs = np.stack([spd(3, seed % 7) for seed in range(count)])

@@ -13,8 +13,11 @@ from jaxtyping import Array, Float
 SMALL = 8
 # Past this many rows, a pass over memory costs more than the code to avoid it.
 LARGE = 256
-# From JAX 0.12 a large triangular solve takes three times as long as its products.
-_SLOW_LAPACK = jax.__version_info__ >= (0, 12)
+
+
+def _products_beat_lapack() -> bool:
+    """From JAX 0.12, large LAPACK calls on a CPU run at half the speed of products."""
+    return jax.__version_info__ >= (0, 12) and jax.default_backend() == "cpu"
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
@@ -37,9 +40,16 @@ def add_diagonal(a: Float[Array, "n n"], d: Float[Array, "#n"]) -> Float[Array, 
     return jnp.where(jnp.eye(len(a), dtype=bool), a + d, a)
 
 
+def blank(shape: tuple[int, ...], zero: Float[Array, ""]) -> Array:
+    """An array to write into. XLA would turn the first write into a slow padding."""
+    return lax.optimization_barrier(jnp.full(shape, zero))
+
+
 def cholesky(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The lower factor of a symmetric matrix. It holds NaN unless `a` is definite."""
     n = len(a)
+    if n > 2 * LARGE and _products_beat_lapack():
+        return _cholesky_by_panels(a)
     if n > SMALL:
         # The transpose of a row-major matrix is already in LAPACK's layout.
         return lax.linalg.cholesky(a.T, symmetrize_input=False)
@@ -51,6 +61,19 @@ def cholesky(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
         if j < n - 1:
             a = a - columns[-1] * columns[-1].T
     return jnp.concatenate(columns, axis=1) if n else a
+
+
+def _cholesky_by_panels(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Left-looking elimination, which writes each panel of columns once."""
+    n, lower = len(a), blank(a.shape, jnp.zeros((), a.dtype))
+    width = max(LARGE, -(-n // 8))
+    for j in range(0, n, width):
+        done = lower[j:, :j]
+        panel = a[j:, j : j + width] - matmul(done, done[:width].T)
+        pivot = cholesky(panel[:width])
+        panel = jnp.concatenate([pivot, _solve_rows(pivot, panel[width:], False)])
+        lower = lax.dynamic_update_slice(lower, panel, (j, j))
+    return lower
 
 
 def solve_lower(
@@ -79,7 +102,7 @@ def _solve_rows(
 ) -> Float[Array, "k n"]:
     """The transposed system, which is the faster way round for many columns."""
     n = len(lower)
-    if n <= LARGE or not _SLOW_LAPACK:
+    if n <= LARGE or not _products_beat_lapack():
         return lax.linalg.triangular_solve(
             lower, rows, left_side=False, lower=True, transpose_a=not transpose
         )

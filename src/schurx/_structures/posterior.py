@@ -19,7 +19,7 @@ from .._core.refusal import checked, require
 from .._core.restriction import masked, submatrix
 from .._core.selection import Mask, Selection
 from .._numerics import dense
-from .._numerics.batching import map_chunks, rarely
+from .._numerics.batching import CHUNK_ENTRIES, map_chunks, rarely, specialized
 from .._numerics.roundoff import epsilon, leeway, safe_sqrt
 from .dense import Dense
 from .diagonal import Diagonal, pooled
@@ -107,15 +107,25 @@ class Posterior(Operator):
         return self.scale * self._corrected(self.prior.matmul(self.keep.spread(x)))
 
     def _explained(self) -> Vector:
-        def chunk(index: Array) -> Vector:
-            return self.innovation.inv_quad(
-                self.cross(Selection(index, self.keep.size))
-            )
-
         rows, n = self.design.shape
-        if isinstance(self.prior, Dense) or rows * n <= 2**26:
-            return self.innovation.inv_quad(self.cross(self.keep))
-        return map_chunks(chunk, self.keep.indices(), max(rows, n))
+
+        def at_once(cov: Posterior) -> Vector:
+            return cov.innovation.inv_quad(cov.cross(cov.keep))
+
+        def in_chunks(cov: Posterior, height: int) -> Vector:
+            def chunk(index: Array) -> Vector:
+                return cov.innovation.inv_quad(cov.cross(Selection(index, n)))
+
+            return map_chunks(chunk, cov.keep.indices(), height)
+
+        if not isinstance(self.prior, Dense):
+            return at_once(self) if rows * n <= 2**26 else in_chunks(self, max(rows, n))
+        height = 8 * rows
+        small = height * len(self.keep) <= CHUNK_ENTRIES
+        if small or not isinstance(self.design, Picker):
+            return at_once(self)
+        # Small chunks reuse one buffer, but each would make its own n × n gradient.
+        return specialized(at_once, single=lambda cov: in_chunks(cov, height))(self)
 
     def diagonal(self) -> Vector:
         prior = self.keep.take(self.prior.diagonal())

@@ -6,7 +6,7 @@ from .tree import Fronts, Indices, front_cost
 
 # A batch adds to compile time, so it must save this many nanoseconds of padding,
 # and at least this share of the whole factorisation.
-BATCH_COST, BATCH_SHARE = 5e6, 0.01
+BATCH_COST, BATCH_SHARE = 2e6, 0.005
 
 
 def batch_fronts(fronts: Fronts) -> list[Indices]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from ..dense import blank
 from .front import Pair, matmul, mirror, reduce_fronts
 from .plan import Batch, Plan
 
@@ -145,7 +146,9 @@ def invert_selected(
     Takahashi's recurrence, from the roots down. With W = U₁₁⁻ᵀ and T = U₁₂Σ₂₂, a front
     has [Σ₁₁ Σ₁₂] = Wᵀ [W + T U₁₂ᵀ W, −T], and its ancestors hold all of Σ₂₂.
     """
-    store = jnp.zeros(plan.entries, panels[0][0].dtype)
+    # Waiting for the last pivot lets this reuse the memory of the elimination's store.
+    zero = 0 * lax.stop_gradient(panels[-1][0][0, 0, 0])
+    store = blank((plan.entries,), zero)
     for batch, (inverse, coupling) in zip(
         plan.batches[::-1], panels[::-1], strict=True
     ):

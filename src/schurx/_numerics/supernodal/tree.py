@@ -15,9 +15,9 @@ DENSE_SIZE = 128
 
 # Rough nanoseconds for a front's library calls, an entry of its panel, an entry of
 # its Schur complement and a multiply-add. They steer merging and batching only.
-CALL_COST, PANEL_COST, UPDATE_COST, FLOP_COST = 2000.0, 12.0, 3.0, 0.05
+CALL_COST, PANEL_COST, UPDATE_COST, FLOP_COST = 2000.0, 24.0, 4.0, 0.05
 # What a level of the tree is charged for the time that it takes to compile.
-LEVEL_COST = 3e6
+LEVEL_COST = 1e6
 
 
 class Fronts(NamedTuple):
