@@ -31,12 +31,13 @@ PACKAGES = (
 def machine():
     processor, pools = cpuinfo.get_cpu_info(), threadpoolctl.threadpool_info()
     kernels = {pool["architecture"] for pool in pools if "architecture" in pool}
+    installed = {each.name: each.version for each in importlib.metadata.distributions()}
     return {
         "hardware": f"{processor['brand_raw']}, {processor['count']} cores",
         "device": jax.devices()[0].device_kind,
         "OpenBLAS kernel": ", ".join(sorted(kernels)),
         "Python": platform.python_version(),
-    } | {name: importlib.metadata.version(name) for name in PACKAGES}
+    } | {name: installed[name] for name in PACKAGES if name in installed}
 
 
 def main():
@@ -47,12 +48,13 @@ def main():
         rows = list(suite.run())
         print(f"\n{SUITES[name]}\n\n{table(rows)}", flush=True)
         record = {
-            "method": suite.__doc__.strip(),
             "machine": machine(),
             "rows": [dataclasses.asdict(row) for row in rows],
         }
         RESULTS.mkdir(exist_ok=True)
-        (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+        major, minor, *_ = jax.__version_info__
+        path = RESULTS / f"{name}-jax-{major}.{minor}.json"
+        path.write_text(json.dumps(record, indent=1) + "\n")
         write_page()
 
 

@@ -1,5 +1,7 @@
 """The benchmark page and its chart, made from the saved results."""
 
+import importlib
+import itertools
 import json
 from pathlib import Path
 
@@ -21,7 +23,9 @@ INTRODUCTION = """# Benchmarks
 
 `make bench` measures these figures and writes this page; `make bench SUITES=dense`
 runs one part. All work is in float64. Rivals run side by side, and their answers are
-checked against each other. Times leave out compilation, which has its own column.
+checked against each other. Times are medians, and leave out compilation, which has its
+own column. These are from a shared virtual machine, where a ratio can move by a fifth
+from run to run. No figure is from a GPU.
 
 ![Each figure against its target](images/benchmarks.png)
 """
@@ -59,35 +63,42 @@ def table(rows):
     return "\n".join(lines)
 
 
-def chart(rows):
-    rows = [row for row in rows if row.target is not None]
-    figure = Figure(figsize=(11, 0.22 * len(rows) + 1), layout="constrained")
+def chart(rows_by_jax):
+    """One line for each target, with a marker for each release of JAX."""
+    figure = Figure(figsize=(10, 8.5), layout="constrained")
     axes = figure.subplots()
-    margins = [row.margin for row in rows]
-    colors = ["#2a7f62" if margin >= 1 else "#c8442f" for margin in margins]
-    bars = axes.barh(range(len(rows)), [m - 1 for m in margins], left=1, color=colors)
-    axes.bar_label(bars, [phrase(row, row.figure) for row in rows], padding=3, size=7)
-    names = [f"{row.work} ({row.peer or row.unit})".replace("`", "") for row in rows]
-    axes.set_yticks(range(len(rows)), names, size=7)
-    axes.set(xscale="log", xlim=(min(margins) / 4, max(margins) * 4))
-    axes.set(ylim=(len(rows), -1), xlabel="Margin over the target (1 = just met)")
+    for (version, rows), marker in zip(rows_by_jax.items(), itertools.cycle("o^s")):
+        rows = [row for row in rows if row.target is not None]
+        names = [f"{r.work} ({r.peer or r.unit})".replace("`", "") for r in rows]
+        margins = [row.margin for row in rows]
+        colors = ["#2a7f62" if margin >= 1 else "#c8442f" for margin in margins]
+        axes.scatter(margins, names, c=colors, marker=marker, zorder=2)
+        axes.scatter([], [], c="gray", marker=marker, label=f"JAX {version}")
+    axes.set(xscale="log", xlabel="Margin over the target (1 = just met)")
+    axes.set_xticks([0.5, 1, 2, 4, 8], ["½", "1", "2", "4", "8"])
+    axes.minorticks_off()
+    axes.tick_params(axis="y", labelsize=8)
+    axes.margins(y=0.02)
+    axes.invert_yaxis()
+    axes.grid(axis="y", linewidth=0.3)
     axes.axvline(1, color="black", linewidth=0.8)
+    axes.legend(loc="center right")
     figure.savefig(DOCS / "images" / "benchmarks.png", dpi=110)
 
 
 def write_page():
-    sections, every_row, machines = [INTRODUCTION], [], {}
+    sections, rows_by_jax, machines = [INTRODUCTION], {}, {}
     for name, title in SUITES.items():
-        path = RESULTS / f"{name}.json"
-        if not path.exists():
-            continue
-        record = json.loads(path.read_text())
-        rows = [Row(**row) for row in record["rows"]]
-        every_row += rows
-        sections.append(f"## {title}\n\n{record['method']}\n\n{table(rows)}\n")
-        setup = "; ".join(f"{key} {value}" for key, value in record["machine"].items())
-        machines.setdefault(setup, []).append(f"`{name}`")
+        method = importlib.import_module(f"{__package__}.{name}").__doc__.strip()
+        sections.append(f"## {title}\n\n{method}\n")
+        for path in sorted(RESULTS.glob(f"{name}-*.json")):
+            record = json.loads(path.read_text())
+            machine, rows = record["machine"], [Row(**row) for row in record["rows"]]
+            rows_by_jax.setdefault(machine["jax"], []).extend(rows)
+            sections.append(f"With JAX {machine['jax']}:\n\n{table(rows)}\n")
+            setup = "; ".join(f"{key} {value}" for key, value in machine.items())
+            machines.setdefault(setup, []).append(f"`{name}`")
     sections.append("## Hardware and versions\n")
     sections += [f"{', '.join(names)}: {setup}.\n" for setup, names in machines.items()]
     (DOCS / "benchmarks.md").write_text("\n".join(sections))
-    chart(every_row)
+    chart(rows_by_jax)

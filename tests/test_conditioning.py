@@ -155,7 +155,7 @@ def test_thousands_of_variances_and_their_slope():
     assert_close(jax.jit(jax.jacfwd(variances))(2.0, kernel), bridge)
 
 
-@pytest.mark.parametrize("count", [5, 1500])
+@pytest.mark.parametrize("count", [5, 4500])
 def test_one_bad_member_leaves_the_rest_of_a_batch_right(count):
     covs = np.stack([spd(3, seed % 7) for seed in range(count)])
     covs[1], covs[2], covs[3, 0, 2] = -covs[1], TWINS, 9

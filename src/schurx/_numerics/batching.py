@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 T = TypeVar("T")
 
 CHUNK_ENTRIES = 2**24
-_CACHED_MEMBERS = 1024
+_CACHED_MEMBERS = 4096
 
 
 def map_chunks(
