@@ -21,7 +21,7 @@ from .factor import (
     Scalar,
     Vector,
 )
-from .operator import Operator
+from .operator import Operator, Wrapper
 from .refusal import refuse_large_dense, require
 from .restriction import submatrix
 from .selection import Selection
@@ -111,23 +111,10 @@ def _merge_with_a_term(total: Sum, other: Operator) -> Operator | None:
     return None
 
 
-class Scaled(Operator):
+class Scaled(Wrapper):
     """`scalar * parent`, for a structure that does not absorb scalars."""
 
-    parent: Operator
     scalar: Scalar
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.parent.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.parent.dtype
-
-    @property
-    def symmetric(self) -> bool:
-        return self.parent.symmetric
 
     def matmul(self, x: Columns) -> Float[Array, "m k"]:
         return self.scalar * self.parent.matmul(x)

@@ -275,6 +275,24 @@ class Operator(lx.AbstractLinearOperator):
         return jax.ShapeDtypeStruct(self.shape[:1], self.dtype)
 
 
+class Wrapper(Operator):
+    """An operator with the shape, dtype and symmetry of the one that it holds."""
+
+    parent: Operator
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.parent.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.parent.dtype
+
+    @property
+    def symmetric(self) -> bool:
+        return self.semidefinite or self.parent.symmetric
+
+
 @eqx.filter_jit
 def _product(operator: Operator, vector: Vector) -> Float[Array, " m"]:
     return operator.matmul(vector[:, None])[:, 0]

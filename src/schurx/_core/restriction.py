@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .factor import Columns, Factor, Need, Scalar, Vector
-from .operator import Operator
+from .operator import Operator, Wrapper
 from .selection import Mask, Selection
 
 
@@ -158,24 +158,11 @@ class PaddedFactor(Factor):
         return self.whole.verify_fit(*map(self.rows.spread, (rhs, solution, size)))
 
 
-class Masked(Operator):
+class Masked(Wrapper):
     """`parent` with `fill` times the identity in its masked-out rows and columns."""
 
-    parent: Operator
     mask: Mask
     fill: float = eqx.field(static=True)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.parent.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.parent.dtype
-
-    @property
-    def symmetric(self) -> bool:
-        return self.parent.symmetric
 
     @property
     def semidefinite(self) -> bool:

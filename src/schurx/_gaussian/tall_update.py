@@ -23,9 +23,10 @@ from .._core.selection import Mask, Selection
 from .._numerics import cholesky, dense, roundoff
 from .._numerics.dense import matmul
 from .._structures.dense import Dense
-from .._structures.diagonal import Diagonal, pooled
+from .._structures.diagonal import Diagonal
 from .._structures.inverse import Inverse
 from .._structures.inverse.combine import noise_weight, verify_resolved
+from .._structures.posterior import update_by_mask
 
 
 def _is_tall(evidence: Evidence) -> bool:
@@ -36,14 +37,7 @@ def _is_tall(evidence: Evidence) -> bool:
 @rules.updates.register(Operator, priority=-20)
 def _pool_repeats(prior: Operator, evidence: Evidence) -> Update | None:
     rows, n = evidence.design.shape
-    readings = pooled(evidence) if rows > n else None
-    if readings is None:
-        return None
-    noise = evidence.noise and Diagonal(readings.variance, None, True)
-    update = rules.updates(prior, readings.evidence.replace(noise=noise))
-    return Update(
-        update.posterior, lambda: update.log_evidence() + readings.log_remainder()
-    )
+    return update_by_mask(prior, evidence) if rows > n else None
 
 
 @rules.updates.register(Operator, priority=-30)

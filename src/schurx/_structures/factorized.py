@@ -1,6 +1,5 @@
 """An operator that carries its factorisation."""
 
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -8,24 +7,15 @@ from .._core import rules
 from .._core.algebra import add, congruence, scale
 from .._core.evidence import Evidence, Update
 from .._core.factor import Columns, Factor, Need, Scalar, Vector
-from .._core.operator import Operator
+from .._core.operator import Operator, Wrapper
 from .._core.restriction import submatrix
 from .._core.selection import Mask, Selection
 
 
-class Factorized(Operator):
+class Factorized(Wrapper):
     """`parent` with its factor. Whatever changes the matrix starts from `parent`."""
 
-    parent: Operator
     stored: Factor
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.parent.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.parent.dtype
 
     @property
     def semidefinite(self) -> bool:

@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Key, PRNGKeyArray
 
 from ..._core.algebra import Sum, scale
 from ..._core.dense_factor import symmetric_factor
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector
 from ..._core.inputs import MatrixLike, as_covariance
-from ..._core.operator import Operator
+from ..._core.operator import Operator, Wrapper
 from ..._core.restriction import masked, submatrix
 from ..._core.selection import Mask, Selection
 from ..._numerics.roundoff import epsilon
@@ -27,7 +26,7 @@ from .methods import Stopping
 T = TypeVar("T")
 
 
-class Iterative(Operator):
+class Iterative(Wrapper):
     """A positive (semi)definite `A`, solved by preconditioned conjugate gradients.
 
     Only products with `A` and a few of its columns are used. Every solve's residual is
@@ -55,7 +54,6 @@ class Iterative(Operator):
         [0.3622, 0.6811, 1.3714]
     """
 
-    parent: Operator
     keys: Key[Array, " probes"] | None
     rtol: float | None = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
@@ -116,18 +114,6 @@ class Iterative(Operator):
             return spread / self.probes**0.5
 
         return jax.tree.map(error, jax.vmap(alone)(keys))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.parent.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.parent.dtype
-
-    @property
-    def symmetric(self) -> bool:
-        return self.parent.symmetric
 
     @property
     def semidefinite(self) -> bool:
