@@ -64,8 +64,11 @@ def test_the_gradient_of_a_large_log_prob_and_its_one_factorisation():
     assert_close(jax.jit(gradient)(cov), answer)
     for function in (gradient, lambda K: sx.log_prob(0 * x, K, x)):
         program = jax.make_jaxpr(function)(cov).jaxpr
-        names = [equation.primitive.name for equation in equations(program)]
-        assert names.count("cholesky") == 1 and "while" not in names
+        steps = [(step.primitive.name, step.invars) for step in equations(program)]
+        pivots = sum(
+            args[0].aval.shape[0] for name, args in steps if name == "cholesky"
+        )
+        assert pivots == 600 and "while" not in dict(steps)
 
 
 def exact_divergence(p, q):
