@@ -66,3 +66,11 @@ def test_svi_and_predictive():
         (fitted["loc"], jnp.exp(fitted["logs"])), ([1, -0.25], [0.5, 0.25]), 0.08
     )
     assert_close(Predictive(model, num_samples=5000)(KEY)["y"].var(0), [2, 4 / 3], 0.08)
+
+
+def test_kl_against_numpyros_own_normal():
+    loc, first, second = np.arange(3.0), spd(3), spd(3, 1)
+    p, q = dist.MultivariateNormal(loc, first), dist.MultivariateNormal(0, second)
+    answer = dist.kl_divergence(p, q)
+    assert_close(dist.kl_divergence(MultivariateNormal(loc, first), q), answer)
+    assert_close(dist.kl_divergence(p, MultivariateNormal(0, second)), answer)

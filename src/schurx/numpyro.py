@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import MultivariateNormal as DenseNormal
 from numpyro.distributions.kl import kl_divergence
 from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.distributions.util import validate_sample
@@ -199,3 +200,14 @@ def _divergence(p: MultivariateNormal, q: MultivariateNormal) -> Array:
         excluded=shared,
         signature=",".join(cores) + "->()",
     )(*arguments)
+
+
+@kl_divergence.register(MultivariateNormal, DenseNormal)
+@kl_divergence.register(DenseNormal, MultivariateNormal)
+def _mixed_divergence(p: Distribution, q: Distribution) -> Array:
+    def ours(normal: Distribution) -> MultivariateNormal:
+        if isinstance(normal, MultivariateNormal):
+            return normal
+        return MultivariateNormal(normal.mean, normal.covariance_matrix)
+
+    return _divergence(ours(p), ours(q))

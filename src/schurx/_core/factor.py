@@ -26,11 +26,14 @@ NOT_DEFINITE = (
     "The matrix is singular or indefinite, and this call needs it positive definite. "
     "A singular covariance has no density: use `add_noise`. A singular precision "
     "means the field is not anchored: pin or observe a node in each connected "
-    "component, give it a `ground`, or use `intrinsic`."
+    "component, give it a `ground`, or use `intrinsic`. In float32, round-off alone "
+    "can make a matrix singular: try float64."
 )
 CONTRADICTION = (
     "The observations contradict each other or a singular covariance. If they are "
-    "inexact, give them noise with `observe(..., noise=...)` or `add_noise`."
+    "inexact, give them noise with `observe(..., noise=...)` or `add_noise`. Noise "
+    "near round-off counts as none: raise it, or use float64. In float32, `loc` "
+    "must also be near the data."
 )
 
 

@@ -21,6 +21,11 @@ MatrixLike = Any
 VectorLike = Any
 """A JAX, NumPy or pandas array, or a list."""
 
+_TOO_MANY_AXES = {
+    1: " Flatten a grid or a column with `.ravel()`. For a batch, use `jax.vmap`.",
+    2: " Unpack a list of factors with `*`. For a batch, use `jax.vmap`.",
+}
+
 
 def common_dtype(*inputs: Any) -> np.dtype:
     """The widest float type among the inputs. Lists and integers take any."""
@@ -32,7 +37,11 @@ def common_dtype(*inputs: Any) -> np.dtype:
             found.append(np.asarray(value).dtype)
         elif hasattr(value, "dtype") and not getattr(value, "weak_type", False):
             found.append(value.dtype)
-    floats = [dtype for dtype in found if jnp.issubdtype(dtype, jnp.floating)]
+    floats = [
+        jax.dtypes.canonicalize_dtype(dtype)
+        for dtype in found
+        if jnp.issubdtype(dtype, jnp.floating)
+    ]
     return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
 
 
@@ -56,7 +65,8 @@ def real_array(value: Any, name: str) -> Array | np.ndarray:
     ):
         raise TypeError(
             f"`{name}` is a {type(value).__name__} of dtype {array.dtype}, but it "
-            "needs to hold real numbers."
+            "needs to hold real numbers. Mark gaps with NaN, not None, and convert "
+            "pandas columns with `.astype(float)`."
         )
     return array
 
@@ -84,7 +94,7 @@ def expect_shape(
         wanted = (
             f"to be {len(needed)}-D" if free else str(needed).replace("None", "any")
         )
-        advice = " For a batch, use `jax.vmap`." if len(actual) > len(needed) else ""
+        advice = _TOO_MANY_AXES.get(len(needed), "") * (len(actual) > len(needed))
         raise ValueError(f"`{name}` has shape {actual}, but it needs {wanted}.{advice}")
 
 

@@ -85,8 +85,13 @@ def is_consistent(
     the size of the numbers that were subtracted to give the residual.
     """
     unit = jnp.sqrt(positive_or_one(magnitude))
-    share = jnp.minimum(100 * jnp.sqrt(jitter), 0.03)
-    allowed = share * jnp.abs(residual) + 64 * epsilon(residual.dtype) * size
+    root = jnp.sqrt(jitter)
+    # float64 can afford a wide margin. In float32 it would let real noise through.
+    share = jnp.minimum(jnp.clip(0.003, 3 * root, 100 * root), 0.03)
+    # An offset in the data must not excuse a misfit that is large beside the prior.
+    ceiling = 0.03 * unit + 1e-5 * jnp.abs(residual)
+    allowed = jnp.minimum(share * jnp.abs(residual), ceiling)
+    allowed += 64 * epsilon(residual.dtype) * size
     worst = jnp.max(jnp.abs(misfit) / unit, initial=0)
     return worst <= jnp.max(allowed / unit, initial=0)
 

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from .._core.factor import Columns, Scalar, Vector
-from .._core.inputs import VectorLike, as_array, common_dtype, expect_shape
+from .._core.inputs import VectorLike, as_array, common_dtype, expect_shape, real_array
 from .._core.operator import Operator
 from .._core.refusal import checked, require, require_finite
 from .._core.selection import Selection
@@ -67,10 +67,13 @@ class KernelOperator(Operator):
                 "of two points."
             )
         dtype = common_dtype(X, Z)
-        self.X = as_array(X, "X", dtype)
+        self.X, intact = _as_points(X, "X", dtype, None)
         point = jax.ShapeDtypeStruct(self.X.shape[1:], dtype)
         expect_shape(self.X.shape, (None, *point.shape), "X")
-        self.Z = None if Z is None else as_array(Z, "Z", dtype, (None, *point.shape))
+        self.Z = None
+        if Z is not None:
+            self.Z, also = _as_points(Z, "Z", dtype, (None, *point.shape))
+            intact *= also
         refuse_explicit_mesh(self.X, "X")
         self.program, self.parameters, value = trace_kernel(kernel, point, point)
         if value.size != 1 or jnp.issubdtype(value.dtype, jnp.complexfloating):
@@ -79,9 +82,8 @@ class KernelOperator(Operator):
                 f"shape {point.shape}, but it needs to give one real number."
             )
         self.point_ndim, self.swapped = point.ndim, False
-        self.scale = _verify(self.program, self.parameters, self.X, self.Z).astype(
-            jnp.promote_types(dtype, value.dtype)
-        )
+        valid = intact * _verify(self.program, self.parameters, self.X, self.Z)
+        self.scale = valid.astype(jnp.promote_types(dtype, value.dtype))
 
     @property
     def _column_points(self) -> Float[Array, "m ..."]:
@@ -147,6 +149,20 @@ class KernelOperator(Operator):
 
     def plan(self) -> str:
         return f"{super().plan()}; wrap it in `Iterative` to stay matrix-free"
+
+
+def _as_points(
+    value: VectorLike, name: str, dtype: np.dtype, shape: tuple | None
+) -> tuple[Array, Scalar | float]:
+    """Float points, and a guard against integers that the conversion would move."""
+    given, points = real_array(value, name), as_array(value, name, dtype, shape)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        return points, 1.0
+    return points, require(
+        given.astype(dtype).astype(given.dtype) == given,
+        f"`{name}` holds integers too large for {dtype}, as timestamps can be. "
+        "Subtract an origin first.",
+    )
 
 
 @jax.jit

@@ -49,6 +49,12 @@ def _as_batch(
     block: MatrixLike, name: str, dtype: np.dtype
 ) -> tuple[Operator, int | None]:
     """One block, or a stack of them with its length."""
+    if isinstance(block, list | tuple) and (
+        any(map(is_operator, block)) or len({np.shape(part) for part in block}) > 1
+    ):
+        raise TypeError(
+            f"`{name}` is a list of unlike parts. Unpack a list of blocks with `*`."
+        )
     if not is_operator(block) and real_array(block, name).ndim == 3:
         stack = as_array(block, name, dtype)
         return Dense(stack), len(stack)
