@@ -1,7 +1,9 @@
-"""A diagonal plus rank 50, at a million variables and at a tenth of that. Each job runs
-in a process of its own, whose peak resident memory includes the inputs. Answers are
-checked against the Woodbury formulas in NumPy.
+"""A diagonal plus rank 50, at a million variables and at a tenth of that. The two sizes
+take turns in a process of their own, whose peak resident memory includes both inputs.
+Answers are checked against the Woodbury formulas in NumPy.
 """
+
+import functools
 
 import jax.numpy as jnp
 import lineax as lx
@@ -67,10 +69,13 @@ def expected(job, n):
 
 
 def measure(job, n):
-    args = [jnp.asarray(array) for array in inputs(job, n)]
-    program, seconds = compiled(job, *args)
-    times = race({"schurx": lambda: program(*args)}, repeats=5)
-    return np.asarray(program(*args)), times["schurx"], seconds
+    calls = {}
+    for size in (n // 10, n):
+        args = [jnp.asarray(array) for array in inputs(job, size)]
+        program, seconds = compiled(job, *args)
+        calls[size] = functools.partial(program, *args)
+    times = race(calls, repeats=7, partial=[n // 10])
+    return np.asarray(calls[n]()), *times.values(), seconds
 
 
 def run(n=1_000_000):
@@ -80,8 +85,7 @@ def run(n=1_000_000):
         "KL": divergence,
     }
     for name, job in jobs.items():
-        (_, smaller, _), _ = isolated(measure, job, n // 10)
-        (result, larger, seconds), peak = isolated(measure, job, n)
+        (result, smaller, larger, seconds), peak = isolated(measure, job, n)
         assert_same(result, np.asarray(expected(job, n)))
         work = f"Diagonal plus rank {RANK}, n = {n:,}: {name}"
         yield Row(work, larger, "a tenth the size", smaller, "within", 12, "s", seconds)
