@@ -23,9 +23,10 @@ INTRODUCTION = """# Benchmarks
 
 `make bench` measures these figures and writes this page; `make bench SUITES=dense`
 runs one part. All work is in float64. Rivals run side by side, and their answers are
-checked against each other. Times are medians, and leave out compilation, which has its
-own column. These are from a shared virtual machine, where a ratio can move by a fifth
-from run to run. No figure is from a GPU.
+checked against each other. Times are medians unless a section says otherwise, and leave
+out compilation, which has its own column. They are from a shared virtual machine, where
+ratios move by a fifth from run to run, and up to twofold for work that maps gigabytes.
+No figure is from a GPU. The parts that need PyTorch were run on JAX 0.10 only.
 
 ![Each figure against its target](images/benchmarks.png)
 """

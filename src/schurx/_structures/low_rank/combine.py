@@ -8,7 +8,8 @@ from ..._core.algebra import add, congruence
 from ..._core.evidence import Evidence, Update
 from ..._core.factor import Need, Scalar, Vector
 from ..._core.operator import Operator
-from ..._core.restriction import masked
+from ..._core.restriction import masked, principal
+from ..._core.selection import Selection
 from ..._numerics.batching import rarely
 from ..._numerics.dense import matmul
 from ..._numerics.roundoff import epsilon
@@ -50,16 +51,22 @@ def _update(nested: LowRankUpdate, evidence: Evidence) -> Update | None:
         return None
     data, own = readings.evidence, prior.base.diagonal()
 
-    def factor(need: Need) -> WoodburyFactor:
+    every, picked = Selection(None, len(own)), evidence.selection
+
+    def factor(need: Need, rows: Selection = every) -> WoodburyFactor:
         base = masked(Diagonal(own + readings.variance), data.mask)
-        seen = jnp.where(data.seen[:, None], prior.U, 0)
-        return WoodburyFactor.of(base, seen, prior.core, need)
+        seen = jnp.where(rows.take(data.seen)[:, None], rows.take(prior.U), 0)
+        return WoodburyFactor.of(principal(base, rows), seen, prior.core, need)
 
     def posterior() -> tuple[Vector, Operator]:
-        innovation = factor(Need.SEMIDEFINITE)
-        weights, coefficients = innovation.split(data.residual[:, None])
-        valid = innovation.verify_fit(data.residual, weights[:, 0], data.size)
-        shift = own * weights[:, 0] + matmul(prior.U, coefficients)[:, 0]
+        # Variables that were not read add nothing to the factor but its size.
+        rows = (
+            picked if picked and picked.unique and len(picked) > prior.rank else every
+        )
+        innovation, residual = factor(Need.SEMIDEFINITE, rows), rows.take(data.residual)
+        weights, coefficients = innovation.split(residual[:, None])
+        valid = innovation.verify_fit(residual, weights[:, 0], rows.take(data.size))
+        shift = own * rows.spread(weights[:, 0]) + matmul(prior.U, coefficients)[:, 0]
         share = kept_share(own, readings)
         cov = LowRankUpdate(
             Diagonal(share * own, None, prior.base.semidefinite),
