@@ -22,8 +22,8 @@ VectorLike = Any
 """A JAX, NumPy or pandas array, or a list."""
 
 _TOO_MANY_AXES = {
-    1: " Flatten a grid or a column with `.ravel()`. For a batch, use `jax.vmap`.",
-    2: " Unpack a list of factors with `*`. For a batch, use `jax.vmap`.",
+    1: " Flatten a grid or a column with `.ravel()`.",
+    2: " Unpack a list of factors with `*`.",
 }
 
 
@@ -94,7 +94,8 @@ def expect_shape(
         wanted = (
             f"to be {len(needed)}-D" if free else str(needed).replace("None", "any")
         )
-        advice = _TOO_MANY_AXES.get(len(needed), "") * (len(actual) > len(needed))
+        hint = _TOO_MANY_AXES.get(len(needed), "") + " For a batch, use `jax.vmap`."
+        advice = hint if len(actual) > len(needed) else ""
         raise ValueError(f"`{name}` has shape {actual}, but it needs {wanted}.{advice}")
 
 

@@ -155,7 +155,8 @@ def _as_points(
     value: VectorLike, name: str, dtype: np.dtype, shape: tuple | None
 ) -> tuple[Array, Scalar | float]:
     """Float points, and a guard against integers that the conversion would move."""
-    given, points = real_array(value, name), as_array(value, name, dtype, shape)
+    given = real_array(value, name)
+    points = as_array(given, name, dtype, shape)
     if not jnp.issubdtype(given.dtype, jnp.integer):
         return points, 1.0
     return points, require(

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._core.dense_factor import CholeskyFactor
 from ..._core.selection import Mask, Selection
 from ..._numerics import dense
+from ..dense import Dense
 
 MOST_GAPS = 4096
 # Gaps are worked on together while their fields stay within a core's cache or so.
@@ -51,8 +52,7 @@ class Gaps(eqx.Module):
 
     def padded(self, block: Float[Array, "g g"]) -> Float[Array, "g g"]:
         """The block with the identity in the rows and columns of the padding."""
-        identity = jnp.eye(len(block), dtype=block.dtype)
-        return jnp.where(self.used[:, None] & self.used, block, identity)
+        return Dense(block).masked(Mask(self.used)).as_matrix()
 
     def _in_batches(self, work: Callable, items: Array) -> tuple[Callable, tuple]:
         """`work` that is skipped on the padding, and the batches to give it."""

@@ -17,7 +17,7 @@ from ..._core.selection import Mask
 from ..._numerics import dense
 from ..diagonal import Diagonal
 from ..inverse import Inverse
-from ..inverse.combine import NEEDS_NOISE, _log_evidence
+from ..inverse.combine import NEEDS_NOISE, precision_log_evidence
 from ..posterior import update_by_mask
 from .cells import MOST_GAPS, Gaps
 from .factors import GridFactor, verified_solve
@@ -137,13 +137,15 @@ def _update(prior: Inverse, evidence: Evidence) -> Update | None:
     if seen is None or seen.most_gaps is None or seen.most_gaps > MOST_GAPS:
         return None
 
-    data, precision = evidence.residual[:, None], grid
+    data = evidence.residual[:, None]
+    precision: Operator
     if noise is None:
         free = ~seen.keep
         precision = _OnlyGaps(grid, Mask(free), 1.0, seen.most_gaps)
         start, force = data, -(free[:, None] * grid.matmul(data))
     else:
-        weight = require(noise.diagonal()[0] > 0, NEEDS_NOISE) / noise.diagonal()[0]
+        variance = noise.diagonal()[0]
+        weight = require(variance > 0, NEEDS_NOISE) / variance
         free, precision = None, _MostlyRead.of(grid, weight, seen)
         start, force = jnp.zeros_like(data), weight * data
     factor = precision.factor(Need.DEFINITE)
@@ -154,6 +156,6 @@ def _update(prior: Inverse, evidence: Evidence) -> Update | None:
         if noise is not None:
             misfit = jnp.sum(evidence.after(shift).residual ** 2)
             terms += weight * misfit - evidence.count * jnp.log(weight)
-        return _log_evidence(prior, factor, shift, terms)
+        return precision_log_evidence(prior, factor, shift, terms)
 
     return Update(lambda: (shift, Inverse(precision, free, True)), log_evidence)

@@ -124,7 +124,7 @@ def verify_resolved(
     return require(jnp.sum(iterate**2) <= limit * jnp.sum(iterate * start), UNRESOLVED)
 
 
-def _log_evidence(
+def precision_log_evidence(
     prior: Inverse, updated: Factor, shift: Vector, data_terms: Scalar
 ) -> Scalar:
     """`data_terms` is −2 log p(y | x) at the posterior mean."""
@@ -178,7 +178,7 @@ def _add_precision(prior: Inverse, evidence: Evidence) -> Update:
         miss = residual - design.matmul(shift)
         spread = masked(noise, evidence.mask).factor(Need.DEFINITE).logdet()
         terms = jnp.sum(miss * weight.matmul(miss)) + spread + evidence.count * LOG_2PI
-        return valid * _log_evidence(prior, factor, shift[:, 0], terms)
+        return valid * precision_log_evidence(prior, factor, shift[:, 0], terms)
 
     return Update(
         lambda: (
@@ -211,7 +211,9 @@ def _update_variables(prior: Inverse, readings: Pooled) -> Update:
 
     def log_evidence() -> Scalar:
         misfit = jnp.sum(weight * (value - shift) ** 2 + jnp.log(safe))
-        density = _log_evidence(prior, factor, shift, misfit + data.count * LOG_2PI)
+        density = precision_log_evidence(
+            prior, factor, shift, misfit + data.count * LOG_2PI
+        )
         return require(was_free | ~exact, PINNED) * density + readings.log_remainder()
 
     return Update(posterior, log_evidence)
