@@ -21,36 +21,138 @@ from ._linalg.solver import StructuredSolver
 __all__ = ["OPERATIONS", "TRANSFORMATIONS", "check_operator"]
 
 TRANSFORMATIONS = ("jit", "vmap", "grad", "jvp", "hessian")
-_DRAWS = 4000
+# A variance from this many draws has a standard error of 0.28%.
+_ROUNDS, _DRAWS = 64, 4096
 
 
 class _Problem:
-    """Seeded inputs of size n, and each operation beside its dense formula."""
+    """Seeded inputs of size n, and each operation beside its dense formula.
 
-    def __init__(self, n: int, dtype: DTypeLike):
+    Every float input moves with `t`, so one derivative in `t` tests all arguments.
+    """
+
+    def __init__(self, n: int, dtype: DTypeLike, t: Any = 1.0):
         rng = np.random.default_rng(0)
-        self.loc, self.y = rng.normal(size=(2, n)).astype(dtype)
-        self.J = rng.normal(size=(2, n)).astype(dtype)
+
+        def moving(*shape: int) -> Any:
+            start, slope = rng.normal(size=(2, *shape)).astype(dtype)
+            return start + (t - 1) * slope / 2
+
+        self.n, self.dtype, self.t = n, dtype, t
+        self.loc, self.y, self.J = moving(n), moving(n), moving(2, n)
+        # More than 64 rows, and over twice the variables, make a design tall.
+        self.H, self.z = moving(2 * n + 65, n) / n**0.5, moving(2 * n + 65)
         self.order = rng.permutation(n)
         self.seen, self.free = self.order[: n // 2], np.sort(self.order[n // 2 :])
         self.mask = np.isin(np.arange(n), self.seen)
 
-    def posterior(self, K: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
-        b = self.seen
-        gain = np.linalg.solve(K[np.ix_(b, b)] + noise * np.eye(len(b)), K[b]).T
-        return self.loc + gain @ (self.y - self.loc)[b], np.diag(K - gain @ K[b])
+    def update(self, K: np.ndarray, H: Any, y: Any, noise: Any) -> tuple:
+        """The textbook posterior mean, posterior covariance and log evidence."""
+        H = np.eye(self.n)[H] if H.ndim == 1 else H
+        R = noise if np.ndim(noise) == 2 else noise * np.eye(len(H))
+        S, residual = H @ K @ H.T + R, y - H @ self.loc
+        gain = np.linalg.solve(S, H @ K).T
+        return self.loc + gain @ residual, K - gain @ H @ K, _density(S, residual)
 
-    def density(self, K: np.ndarray, rows: np.ndarray) -> float:
-        block, residual = K[np.ix_(rows, rows)], (self.y - self.loc)[rows]
-        distance = residual @ np.linalg.solve(block, residual)
-        return -0.5 * (distance + np.linalg.slogdet(2 * np.pi * block)[1])
+    def readings(self) -> dict[str, tuple[Callable, Callable]]:
+        """Arguments of `observe` after `loc`, beside those of `update`."""
+        n, t, y, z, seen, mask = self.n, self.t, self.y, self.z, self.seen, self.mask
+        noise, wide = 0.5 * t, self.H[: min(3, n)]
+        m, again = len(wide), np.r_[seen, seen[:2]]
+        # Every third reading is exact, but not the repeats at the end.
+        some_zero = np.r_[np.arange(len(seen)) % 3, np.ones(len(seen[:2]))]
+        some_zero = (some_zero / 2).astype(self.dtype)
+        first_zero = t * np.arange(m, dtype=self.dtype)
+        U, keep = self.J.T[seen], (np.arange(n) % 3 != 1).astype(self.dtype)
+        gaps, shown = np.where(mask, 0, np.nan).astype(self.dtype), np.arange(m) != 1
+
+        def diagonal(values: Any) -> Any:
+            return lx.DiagonalLinearOperator(jnp.asarray(values))
+
+        def plain(*model: Any) -> tuple[Callable, Callable]:
+            return lambda A: (A, *model, None), lambda K: (K, *model)
+
+        def low_rank(A: Any) -> tuple:
+            shared = cov_transform(U, diagonal(np.ones(2, self.dtype)))
+            return A, seen, y[seen], add_noise(shared, noise), None
+
+        return {
+            "": plain(seen, y[seen], noise),
+            "_matrix": plain(wide, z[:m], noise),
+            "_tall": plain(self.H, z, noise),
+            "_exact_rows": plain(again, z[: len(again)], some_zero),
+            "_traced_zero": plain(wide, z[:m], first_zero),
+            "_structured_noise": (
+                low_rank,
+                lambda K: (K, seen, y[seen], U @ U.T + noise * np.eye(len(U))),
+            ),
+            "_masked": (
+                lambda A: (A, None, y + gaps, noise, mask),
+                lambda K: (K, seen, y[seen], noise),
+            ),
+            "_traced_mask": (
+                lambda A: (A, wide, z[:m], noise, shown & (t > 0)),
+                lambda K: (K, wide[shown], z[:m][shown], noise),
+            ),
+            "_singular": (
+                lambda A: (
+                    cov_transform(diagonal(keep), A),
+                    *(seen, y[seen], noise, None),
+                ),
+                lambda K: (K * np.outer(keep, keep), seen, y[seen], noise),
+            ),
+        }
+
+    def updates(self, ours: Callable, theirs: Callable) -> tuple[tuple, tuple]:
+        """`observe` and `log_evidence` of one entry of `readings`."""
+
+        def call(function: Callable, A: Any) -> Any:
+            *model, mask = ours(A)
+            return function(self.loc, *model, mask=mask)
+
+        return (
+            (
+                lambda A: _moments(*call(observe, A)),
+                lambda K: _dense_moments(*self.update(*theirs(K))),
+            ),
+            (lambda A: call(log_evidence, A), lambda K: self.update(*theirs(K))[2]),
+        )
+
+    def feedback(self) -> dict[str, tuple[Callable, Callable]]:
+        """Results as priors, held against one joint update."""
+        loc, y, seen, noise = self.loc, self.y, self.seen, 0.5 * self.t
+        H, z = self.H[:2], self.z[:2]
+
+        def first(A: Any) -> tuple:
+            return observe(loc, A, seen, y[seen], noise)
+
+        def joint(K: np.ndarray, first_noise: Any) -> tuple:
+            rows = np.r_[np.eye(self.n)[seen], H]
+            noises = np.r_[np.full(len(seen), first_noise), noise, noise]
+            return _dense_moments(*self.update(K, rows, np.r_[y[seen], z], noises))
+
+        def density(K: np.ndarray) -> float:
+            mean, cov, _ = self.update(K, seen, y[seen], noise)
+            return _density(cov, y - mean)
+
+        def pinned(A: Any) -> tuple:
+            return _moments(*observe(*impute(loc, A, y, self.mask), H, z, noise))
+
+        return {
+            "observe_twice": (
+                lambda A: _moments(*observe(*first(A), H, z, noise)),
+                lambda K: joint(K, noise),
+            ),
+            "observe_imputed": (pinned, lambda K: joint(K, 0)),
+            "posterior_log_prob": (lambda A: log_prob(*first(A), y), density),
+        }
 
     def operations(self) -> dict[str, tuple[Callable, Callable]]:
-        loc, y, J, seen, n = self.loc, self.y, self.J, self.seen, len(self.loc)
-        model = seen, y[seen], 0.5
+        loc, y, J, seen, n = self.loc, self.y, self.J, self.seen, self.n
+        noise = 0.5 * self.t
 
-        def moments(mean: Any, cov: Any) -> tuple:
-            return mean, variance(cov)
+        def pinned(K: np.ndarray) -> tuple:
+            return _dense_moments(*self.update(K, seen, y[seen], 0))
 
         def through_lineax(A: Any) -> Any:
             operator: Any = as_square(A, "A")
@@ -58,12 +160,12 @@ class _Problem:
             return solution.value, (2 * operator - operator.T).mv(jnp.asarray(y))
 
         def divergence(K: np.ndarray) -> float:
-            Q = K + 0.5 * np.eye(n)
+            Q = K + noise * np.eye(n)
             ratio = np.linalg.solve(Q, K)
             distance = (y - loc) @ np.linalg.solve(Q, y - loc)
             return 0.5 * (np.trace(ratio) - n + distance - np.linalg.slogdet(ratio)[1])
 
-        return {
+        table: dict[str, tuple[Callable, Callable]] = {
             "matrix": (
                 lambda A: (as_square(A, "A").as_matrix(), diag(A)),
                 lambda K: (K, np.diag(K)),
@@ -75,43 +177,46 @@ class _Problem:
                 lambda A: variance(inv(A)),
                 lambda K: np.diag(np.linalg.inv(K)),
             ),
-            "log_prob": (
-                lambda A: log_prob(loc, A, y),
-                lambda K: self.density(K, self.order),
-            ),
+            "log_prob": (lambda A: log_prob(loc, A, y), lambda K: _density(K, y - loc)),
             "masked_log_prob": (
                 lambda A: log_prob(loc, A, y, mask=self.mask),
-                lambda K: self.density(K, seen),
+                lambda K: _density(K[np.ix_(seen, seen)], (y - loc)[seen]),
             ),
             "conditional": (
-                lambda A: moments(*conditional(loc, A, seen, y[seen])),
-                lambda K: [part[self.free] for part in self.posterior(K, 0)],
+                lambda A: _moments(*conditional(loc, A, seen, y[seen])),
+                lambda K: [part[self.free] for part in pinned(K)],
             ),
             "marginal": (
                 lambda A: marginal(loc, A, seen[:2])[1].as_matrix(),
                 lambda K: K[np.ix_(seen[:2], seen[:2])],
             ),
-            "observe": (
-                lambda A: moments(*observe(loc, A, *model)),
-                lambda K: self.posterior(K, 0.5),
-            ),
-            "log_evidence": (
-                lambda A: log_evidence(loc, A, *model),
-                lambda K: self.density(K + 0.5 * np.eye(n), seen),
-            ),
-            "impute": (
-                lambda A: moments(*impute(loc, A, y, self.mask)),
-                lambda K: self.posterior(K, 0),
-            ),
+            "impute": (lambda A: _moments(*impute(loc, A, y, self.mask)), pinned),
             "cov_transform": (
                 lambda A: cov_transform(J, A).as_matrix(),
                 lambda K: J @ K @ J.T,
             ),
             "kl": (
-                lambda A: dist_kl_divergence(loc, A, y, add_noise(A, 0.5)),
+                lambda A: dist_kl_divergence(loc, A, y, add_noise(A, noise)),
                 divergence,
             ),
         }
+        for suffix, reading in self.readings().items():
+            moments, evidence = self.updates(*reading)
+            table |= {f"observe{suffix}": moments, f"log_evidence{suffix}": evidence}
+        return table | self.feedback()
+
+
+def _density(cov: np.ndarray, residual: np.ndarray) -> float:
+    distance = residual @ np.linalg.solve(cov, residual)
+    return -0.5 * (distance + np.linalg.slogdet(2 * np.pi * cov)[1])
+
+
+def _moments(mean: Any, cov: Any) -> tuple:
+    return mean, variance(cov)
+
+
+def _dense_moments(mean: np.ndarray, cov: np.ndarray, _evidence: float) -> tuple:
+    return mean, np.diag(cov)
 
 
 OPERATIONS = (*_Problem(2, np.float64).operations(), "sample")
@@ -127,8 +232,9 @@ def check_operator(
 ) -> None:
     """Raise `AssertionError` unless a positive definite operator matches dense NumPy.
 
-    Derivatives are compared with finite differences of the NumPy answers. Each
-    transformation and dtype compiles one program, so choose fewer for a quick check.
+    Means, data, designs and noise move with the operator's scalar, and derivatives in
+    it are compared with finite differences of the NumPy answers. Each transformation
+    and dtype compiles one program, so choose fewer for a quick check.
 
     Args:
         build: A function from a scalar near 1 to the operator, in that scalar's dtype.
@@ -181,22 +287,22 @@ def _check(
     transformations: Collection[str],
     dtype: np.dtype,
 ) -> None:
-    problem = _Problem(len(matrix(1.0)), dtype)
-    table = {k: v for k, v in problem.operations().items() if k in operations}
-    names, one = list(table), jnp.ones((), dtype)
+    n, one = len(matrix(1.0)), jnp.ones((), dtype)
+    names = [name for name in OPERATIONS if name in operations and name != "sample"]
     single = dtype == np.float32
     # Seeded weights fold each result to one number, which keeps reverse mode cheap.
-    weights = np.random.default_rng(1).uniform(0.5, 1.5, 2 * (len(problem.y) + 2) ** 2)
+    weights = np.random.default_rng(1).uniform(0.5, 1.5, 2 * (n + 2) ** 2)
 
     def flat(result: Any, xp: Any) -> Any:
         return xp.concatenate([xp.ravel(part) for part in jax.tree.leaves(result)])
 
     def ours(t: Any) -> list:
-        operator = make(t)
-        return [flat(run(operator), jnp) for run, _ in table.values()]
+        operator, table = make(t), _Problem(n, dtype, t).operations()
+        return [flat(table[name][0](operator), jnp) for name in names]
 
     def theirs(t: float) -> list:
-        return [flat(formula(matrix(t)), np) for _, formula in table.values()]
+        K, table = matrix(t), _Problem(n, dtype, np.float64(t)).operations()
+        return [flat(table[name][1](K), np) for name in names]
 
     def folded(results: list, xp: Any) -> Any:
         return xp.stack(
@@ -221,18 +327,19 @@ def _check(
         return np.array(stencil) @ np.array(values) / (12 * step**order)
 
     def scalars(t: Any) -> Any:
-        return folded(ours(t), jnp)
+        results = ours(t)
+        return folded(results, jnp), results
 
     derivatives = {
-        "grad": jax.jacrev(scalars),
-        "jvp": jax.jacfwd(scalars),
-        "hessian": jax.hessian(scalars),
+        "grad": jax.jacrev(scalars, has_aux=True),
+        "jvp": jax.jacfwd(scalars, has_aux=True),
+        "hessian": jax.hessian(scalars, has_aux=True),
     }
     for label in transformations if names else ():
         if label in _ORDERS:
-            compare(
-                label, jax.jit(derivatives[label])(one), slope(_ORDERS[label]), 1e-6
-            )
+            slopes, values = jax.jit(derivatives[label])(one)
+            compare(label, slopes, slope(_ORDERS[label]), 1e-6)
+            compare(f"{label} (its value)", values, theirs(1.0), 1e-8)
         elif label == "vmap":
             batch = jax.jit(jax.vmap(ours))(jnp.array([1.0, 1.1], dtype))
             expected = map(np.stack, zip(theirs(1.0), theirs(1.1), strict=True))
@@ -247,7 +354,7 @@ def _check(
     if "vmap" in transformations and "matrix" in operations:
         _check_batch(make, matrix, dtype)
     if "sample" in operations:
-        _check_draws(make, matrix(1.0), problem, one, "grad" in transformations)
+        _check_draws(make, matrix(1.0), one, "grad" in transformations)
 
 
 _ORDERS = {"grad": 1, "jvp": 1, "hessian": 2}
@@ -263,31 +370,44 @@ def _check_batch(make: Callable, matrix: Callable, dtype: np.dtype) -> None:
     np.testing.assert_allclose(batch.as_matrix(), expected, 0, bound, False, "a batch")
 
 
-def _check_draws(
-    make: Callable, cov: np.ndarray, problem: _Problem, one: Any, gradient: bool
-) -> None:
-    """Whitened draws must be white, and their gradient must match their change."""
+def _check_draws(make: Callable, cov: np.ndarray, one: Any, gradient: bool) -> None:
+    """Draws must have the right moments, and a gradient that matches their change."""
+    n, where = len(cov), f"sample in {one.dtype}"
+    problem, key = _Problem(n, one.dtype), jax.random.key(0)
 
-    def draws(t: Any) -> Any:
-        return sample(jax.random.key(0), problem.loc, make(t), (_DRAWS,))
+    def draws(t: Any, key: Any) -> Any:
+        return sample(key, _Problem(n, one.dtype, t).loc, make(t), (_DRAWS,))
 
     def total(t: Any) -> Any:
-        return jnp.sum(draws(t)[:8] * problem.y)
+        return jnp.sum(draws(t, key)[:8] * problem.y)
 
-    compiled = eqx.filter_jit(draws)
-    values = np.asarray(compiled(one))
-    assert values.dtype == one.dtype, f"sample in {one.dtype} gave {values.dtype}"
-    white = np.linalg.solve(np.linalg.cholesky(cov), (values - problem.loc).T)
-    error = np.abs(white @ white.T / _DRAWS - np.eye(len(cov))).max()
-    assert error < 7 / np.sqrt(_DRAWS), (
-        f"sample in {one.dtype} has the wrong covariance"
-    )
+    compiled, count = eqx.filter_jit(draws), _ROUNDS * _DRAWS
+    mean, second = np.zeros(n), np.zeros((n, n))
+    for each in jax.random.split(key, _ROUNDS):
+        values = np.asarray(compiled(one, each))
+        assert values.dtype == one.dtype, f"{where} gave {values.dtype}"
+        centred = values.astype(float) - problem.loc
+        mean += centred.sum(axis=0) / count
+        second += centred.T @ centred / count
+
+    # Errors are read in each variable's own units, and along each principal axis: the
+    # first finds a wrong entry, the second a wrong direction of small variance.
+    scale = 1 / np.sqrt(np.diag(cov))
+    spread, axes = np.linalg.eigh(cov * np.outer(scale, scale))
+    whiten = (axes / np.sqrt(np.maximum(spread, 1e-6))).T * scale
+    for units in (np.diag(scale), whiten):
+        error = np.abs(units @ (second - cov) @ units.T).max()
+        assert error < 6 * np.sqrt(2 / count), (
+            f"{where} has the wrong covariance, by {error:.1%}"
+        )
+    assert np.abs(scale * mean).max() < 6 / count**0.5, f"{where} has the wrong mean"
+
     if gradient:
         step = 1e-2 if one.dtype == np.float32 else 1e-5
-        change = np.asarray(compiled(one + step) - compiled(one - step))[:8] * problem.y
+        change = np.asarray(compiled(one + step, key) - compiled(one - step, key))
         np.testing.assert_allclose(
             jax.jit(jax.grad(total))(one),
-            change.sum() / (2 * step),
+            (change[:8] * problem.y).sum() / (2 * step),
             10 * step,
             10 * step,
             False,
