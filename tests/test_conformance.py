@@ -1,105 +1,60 @@
-"""The core structures against the dense oracle, and the oracle against faults."""
+"""Every structure against the dense oracle, and the oracle against faults."""
 
 import jax
 import jax.numpy as jnp
-import lineax as lx
 import numpy as np
 import pytest
-from support import diagonal, normal, spd
+from structures import STRUCTURES
+from support import spd
+from tiers import sampled
 
 import schurx as sx
-from schurx.testing import OPERATIONS, check_operator
+from schurx import testing
+from schurx.testing import OPERATIONS, TRANSFORMATIONS, check_operator
 
-N = 34
-A, B, U, d = spd(N), spd(N, 1), normal(N, 2), 1 + np.arange(N) / N
-
-
-def like(t, array):
-    return jnp.asarray(array, t.dtype)
-
-
-def dense(t, n=N):
-    return like(t, A[:n, :n]) + t**2 * like(t, B[:n, :n])
-
-
-def low_rank(t):
-    inner = sx.LowRankUpdate(diagonal(like(t, d) ** t), like(t, U[:, :1]) + t)
-    return sx.LowRankUpdate(inner, like(t, U[:, 1:]), -0.01 * t)
-
-
-def low_rank_matrix(t):
-    return (
-        np.diag(d**t)
-        + np.outer(U[:, 0] + t, U[:, 0] + t)
-        - 0.01 * t * np.outer(U[:, 1], U[:, 1])
-    )
-
-
-def function(t):
-    return lx.FunctionLinearOperator(lambda v: dense(t) @ v, like(t, d))
-
-
-FEW = ("matrix", "log_prob", "conditional", "sample")
-STRUCTURES = {
-    "small": (lambda t: dense(t, 4), lambda t: (A + t**2 * B)[:4, :4], OPERATIONS),
-    "dense": (dense, lambda t: A + t**2 * B, OPERATIONS),
-    "diagonal": (
-        lambda t: diagonal(like(t, d) ** t),
-        lambda t: np.diag(d**t),
-        OPERATIONS,
-    ),
-    "low rank": (low_rank, low_rank_matrix, OPERATIONS),
-    "precision": (
-        lambda t: sx.inv(dense(t)),
-        lambda t: np.linalg.inv(A + t**2 * B),
-        OPERATIONS,
-    ),
-    "noisy precision": (
-        lambda t: sx.add_noise(sx.inv(low_rank(t)), t),
-        lambda t: np.linalg.inv(low_rank_matrix(t)) + t * np.eye(N),
-        ("masked_log_prob", "inverse_variance"),
-    ),
-    "factorized": (lambda t: sx.factorize(dense(t)), lambda t: A + t**2 * B, FEW),
-    "lineax algebra": (
-        lambda t: function(t) @ function(t) / 2 + diagonal(like(t, d)),
-        lambda t: np.linalg.matrix_power(A + t**2 * B, 2) / 2 + np.diag(d),
-        FEW,
-    ),
-    "posterior": (
-        lambda t: sx.conditional([0] * N, dense(t), [0, 1], [0, 0])[1],
-        lambda t: np.linalg.inv(np.linalg.inv(A + t**2 * B)[2:, 2:]),
-        FEW,
-    ),
+# How many operations in every ten each way of running takes: the dearer, the fewer.
+SHARES = {
+    "jit": 3,
+    "float32": 2,
+    "grad": 1,
+    "vmap": 1,
+    "jvp": 1,
+    "eager": 1,
+    "hessian": 1,
 }
 
 
-@pytest.mark.parametrize("name", STRUCTURES)
-def test_values(name):
-    build, matrix, operations = STRUCTURES[name]
+def deal():
+    """Each structure meets each operation once, in a way that turns with the table."""
+    ways = [way for way, share in SHARES.items() for _ in range(share)]
+    hands = {}
+    for row, (name, structure) in enumerate(STRUCTURES.items()):
+        for column, operation in enumerate(structure.operations):
+            way = ways[(row + 3 * column) % len(ways)]
+            hands.setdefault((name, way), []).append(operation)
+    return hands
+
+
+HANDS = deal()
+
+
+@pytest.mark.parametrize(("name", "way"), sampled(list(HANDS), 16))
+def test_conforms(name, way):
+    build, matrix, _ = STRUCTURES[name]
     check_operator(
         build,
         matrix,
-        operations=operations,
-        transformations=["jit"],
-        dtypes=[np.float64],
+        operations=HANDS[name, way],
+        transformations=["jit" if way == "float32" else way],
+        dtypes=[np.float32 if way == "float32" else np.float64],
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["small", "dense", "diagonal", "low rank", "precision"]
-)
-def test_transformations_and_float32(name):
-    check_operator(
-        *STRUCTURES[name][:2],
-        operations=["log_prob", "conditional"],
-        transformations=["vmap", "hessian"],
-    )
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", STRUCTURES)
-def test_every_combination(name):
-    check_operator(*STRUCTURES[name][:2])
+def test_every_structure_and_every_operation_meets_every_transformation():
+    assert {*TRANSFORMATIONS} <= {*SHARES}
+    assert {*HANDS} == {(name, way) for name in STRUCTURES for way in SHARES}
+    met = {(operation, way) for (_, way), hand in HANDS.items() for operation in hand}
+    assert met == {(operation, way) for operation in OPERATIONS for way in SHARES}
 
 
 def test_the_oracle_catches_wrong_values_and_derivatives():
@@ -111,5 +66,36 @@ def test_the_oracle_catches_wrong_values_and_derivatives():
             operations=["logdet"],
             transformations=["grad"],
         )
+
+
+@pytest.mark.parametrize(
+    "position",
+    sampled([(0,), (2,), (3,), (4,)], 1),
+    ids=["loc", "H", "y", "noise"],
+)
+def test_the_oracle_catches_a_lost_derivative_in_any_argument(position, monkeypatch):
+    def forgetful(*args, mask):
+        args = list(args)
+        args[position] = jax.lax.stop_gradient(args[position])
+        return sx.log_evidence(*args, mask=mask)
+
+    monkeypatch.setattr(testing, "log_evidence", forgetful)
+    with pytest.raises(AssertionError, match="log_evidence_matrix under jvp"):
+        check_operator(
+            spd(3), operations=["log_evidence_matrix"], transformations=["jvp"]
+        )
+
+
+@pytest.mark.parametrize("fault", ["all", "one variance", "one correlation"])
+def test_the_oracle_catches_draws_that_are_three_percent_off(fault):
+    cov = spd(6)
+    scale, error = np.sqrt(np.diag(cov)), np.zeros((6, 6))
+    if fault == "all":
+        error = cov / np.outer(scale, scale)
+    elif fault == "one variance":
+        error[2, 2] = -1
+    else:
+        error[1, 4] = error[4, 1] = 1
+    claimed = cov + 0.03 * error * np.outer(scale, scale)
     with pytest.raises(AssertionError, match="wrong covariance"):
-        check_operator(np.eye(2), 1.3 * np.eye(2), operations=["sample"])
+        check_operator(cov, claimed, operations=["sample"])
