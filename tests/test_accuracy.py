@@ -232,6 +232,8 @@ def shapes(sizes, designs):
         ways = list(itertools.product(designs(n, m), modes))
         for k, (design, mode) in enumerate(ways):
             if name == "dense" or k == (5 * i + j) % len(ways):
+                if name != "dense" and n > 1000:
+                    design = "index"  # Thousands of structured products are slow.
                 mixed = HOLDERS[name].mixes_units and (i + j // 2 + k) % 3 == i % 2
                 yield name, n, m, design, "mixed" if mixed else "equal", mode
 

@@ -82,7 +82,7 @@ def test_derivatives_in_the_noise_at_zero(name, form, H, way):
 @pytest.mark.parametrize("prior", [slow(256), 257, "Kronecker"])
 def test_invalid_noise_is_refused(prior, noise, way):
     if prior == "Kronecker":
-        n, cov = 12, sx.Kronecker(spd(3), spd(4))
+        n, cov = 272, sx.Kronecker(spd(16), spd(17))
     else:
         n, cov = prior, spd(prior)
     if noise == "Toeplitz":
@@ -91,7 +91,8 @@ def test_invalid_noise_is_refused(prior, noise, way):
         values, hold = np.array([[0.1, 0.3], [0.3, 0.1]]), jnp.asarray
     m = len(values)
     model = np.zeros(n), cov, np.arange(m), np.ones(m)
-    assert_refuses(way, lambda R: moments(*model, hold(R)), values)
+    # The mean alone, since reading a negative variance would refuse in any case.
+    assert_refuses(way, lambda R: sx.observe(*model, hold(R))[0], values)
     assert_refuses(way, lambda R: sx.log_evidence(*model, hold(R)), values)
 
 
@@ -117,7 +118,7 @@ def test_an_indefinite_precision_is_refused_though_data_would_mend_it(name, way)
 def test_a_negative_multiple_of_a_grid_is_refused(H, way):
     def call(scale):
         cov, y = scale * sx.Kronecker(spd(3), spd(4)), np.ones(12 if H is None else 2)
-        return moments(np.zeros(12), cov, H, y, 1.0)
+        return sx.observe(np.zeros(12), cov, H, y, 1.0)[0]
 
     assert_refuses(way, call, jnp.asarray(-0.1))
 

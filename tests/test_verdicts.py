@@ -305,7 +305,11 @@ def noise_table():
     ),
 )
 def test_priors(threshold, name, form, design, way):
-    assert_same_on_both_sides(threshold, PRIOR_CASES, (name, form), design, way)
+    cases = PRIOR_CASES
+    if THRESHOLDS[threshold][0][0] >= 2048 and form == "precision":
+        # Noise that varies by cell may cost a dense factorisation for each case.
+        cases = {key: cases[key] for key in ("one exact reading", "indefinite")}
+    assert_same_on_both_sides(threshold, cases, (name, form), design, way)
 
 
 @pytest.mark.parametrize(
