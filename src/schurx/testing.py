@@ -123,7 +123,7 @@ class _Problem:
         loc, y, seen, noise = self.loc, self.y, self.seen, 0.5 * self.t
         H, z = self.H[:2], self.z[:2]
 
-        def first(A: Any) -> tuple:
+        def first(A: Any) -> tuple[Any, Any]:
             return observe(loc, A, seen, y[seen], noise)
 
         def joint(K: np.ndarray, first_noise: Any) -> tuple:
