@@ -15,7 +15,7 @@ test: $(VENV)/.has-test
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(TESTS)
 
 exhaustive: $(VENV)/.has-test
-	$(MAKE) test TESTS="-m exhaustive"
+	$(MAKE) test TESTS="-m 'exhaustive or not exhaustive'"
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -219,7 +219,10 @@ class Problem:
         }[part]
         error = np.abs(value - exact)
         if np.any(error > limit):  # Sensitivity is dear, and seldom needed.
-            limit = np.maximum(limit, 10 * self.sensitivity[part])
+            # Numbers that rounding left indefinite define no Gaussian. They are first
+            # given a jitter, which starts at sixteen roundings.
+            roundings = 10 if self.solution[1] else 10 * 16
+            limit = np.maximum(limit, roundings * self.sensitivity[part])
         return float(np.max(error / np.maximum(limit, 1e-60)))
 
     def fixed(self):

@@ -61,7 +61,7 @@ def test_blocks_through_blocks_stay_blocks():
 
 
 def test_one_bad_block_is_refused():
-    with pytest.raises(ValueError, match="singular or indefinite"):
+    with pytest.raises(ValueError, match="indefinite"):
         sx.entropy(sx.BlockDiag([[1]], [[-1]]))
 
 

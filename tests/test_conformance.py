@@ -10,12 +10,14 @@ from tiers import sampled
 
 import schurx as sx
 from schurx import testing
+from schurx._numerics import effort, fallback
 from schurx.testing import OPERATIONS, TRANSFORMATIONS, check_operator
 
 # How many operations in every ten each way of running takes: the dearer, the fewer.
 SHARES = {
-    "jit": 3,
+    "jit": 2,
     "float32": 2,
+    "careful": 1,
     "grad": 1,
     "vmap": 1,
     "jvp": 1,
@@ -38,16 +40,36 @@ def deal():
 HANDS = deal()
 
 
+def without_the_fallback(needed, *operands, function, count):
+    return [jnp.full_like(x, jnp.where(needed, jnp.nan, 0)) for x in operands[count:]]
+
+
 @pytest.mark.parametrize(("name", "way"), sampled(list(HANDS), 16))
-def test_conforms(name, way):
+def test_conforms(name, way, monkeypatch):
     build, matrix, _ = STRUCTURES[name]
-    check_operator(
-        build,
-        matrix,
-        operations=HANDS[name, way],
-        transformations=["jit" if way == "float32" else way],
-        dtypes=[np.float32 if way == "float32" else np.float64],
-    )
+
+    def check():
+        transformation = {"float32": "jit", "careful": "grad"}.get(way, way)
+        check_operator(
+            build,
+            matrix,
+            operations=HANDS[name, way],
+            transformations=[transformation],
+            dtypes=[np.float32 if way == "float32" else np.float64],
+        )
+
+    if way == "careful":  # The methods that follow a doubt, here on easy problems.
+        with effort.attempting(effort.Attempt(effort.Effort.CAREFUL)):
+            return check()
+    # Compiling the careful attempts takes most of the time, so they are left out unless
+    # a problem turns out to need them.
+    try:
+        with monkeypatch.context() as patch:
+            if way != "eager":
+                patch.setattr(fallback, "_run", without_the_fallback)
+            check()
+    except AssertionError:
+        check()
 
 
 def test_every_structure_and_every_operation_meets_every_transformation():

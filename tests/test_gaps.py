@@ -158,7 +158,7 @@ def test_a_lattice_precision_with_a_few_gaps_stays_exact(noise):
     def results(first):
         model = ZERO, sx.inv(sx.KroneckerSum(first, second)), None, Y, noise
         mean, cov = sx.observe(*model, mask=seen)
-        assert "g ≤ 32 gaps" in sx.explain(cov)
+        assert "g ≤ 32" in sx.explain(cov)
         return mean, sx.variance(cov), sx.log_evidence(*model, mask=seen)
 
     cov = np.linalg.inv(np.kron(first, np.eye(30)) + np.kron(np.eye(36), second))

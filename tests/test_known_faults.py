@@ -142,8 +142,10 @@ def test_the_matrix_of_an_impossible_posterior_is_refused(function, n, way):
 def test_a_sequence_of_masked_rows_is_not_read_through_its_masks(container, way):
     rows = container([np.ma.masked_equal(row, -999) for row in ([1.0, -999], [1.0, 2])])
     got = answer_or_none(way, lambda: sx.log_prob([0, 0], PAIR, rows), match="mask")
-    if got is not None:
-        assert_close(got, np.array([log_density(2, 1), log_density(PAIR, [1, 2])]))
+    assert (got is None) == (way == "eager")
+    if got is not None:  # When traced, each point answers for itself.
+        assert np.isnan(got[0])
+        assert_close(got[1], log_density(PAIR, [1, 2]))
 
 
 MANY_BLOCKS = """

@@ -187,7 +187,7 @@ def test_bad_sides_are_refused():
     def logdet(side):
         return sx.logdet(sx.add_noise(sx.Kronecker(side, B), 0.1))
 
-    assert_refused(logdet, indefinite, match="singular or indefinite")
+    assert_refused(logdet, indefinite, match="negative")
     batch = jax.vmap(compiled)(np.stack([A, skewed]))
     assert_close(batch[0], np.linalg.slogdet(kron(A, B) + 0.1 * np.eye(20))[1])
     assert np.isnan(batch[1])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from schurx._numerics.lanczos import log_quadratic_forms, root_product
-from schurx._numerics.preconditioner import build_whitener
+from schurx._structures.iterative.preconditioner import build_whitener
 
 jax.config.update("jax_enable_x64", True)
 

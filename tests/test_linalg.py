@@ -132,4 +132,4 @@ def test_cov_transform_through_a_jacobian(rows):
 )
 def test_negative_variances_are_not_hidden(function):
     bad = np.array([[1.0, 2], [2, 1]])
-    assert_refused(lambda K: sx.variance(function(K)), bad, match="negative")
+    assert_refused(lambda K: sx.variance(function(K)), bad, match="negative|indefinite")

@@ -67,7 +67,7 @@ def test_a_zero_weight_has_the_dense_gradient():
 
 def test_two_negative_eigenvalues_do_not_cancel():
     A = sx.LowRankUpdate(diagonal(np.ones(6)), np.eye(6)[:, :2], -2)
-    assert_refused(sx.logdet, A, match="indefinite")
+    assert_refused(sx.entropy, A, match="indefinite")
     assert_refused(
         lambda K: sx.log_prob(np.zeros(6), K, np.ones(6)), A, match="indefinite"
     )

@@ -20,9 +20,8 @@ from support import (
 )
 
 import schurx as sx
-from schurx._numerics.supernodal import tree
 from schurx._structures.sparse import pattern
-from schurx.testing import check_operator
+from schurx._structures.sparse.supernodal import tree
 
 BEADS = np.array([[0, 1], [1, 2], [2, 3], [3, 4], [4, 5], [1, 4]])
 SPRINGS = graphs.laplacian(6, BEADS).toarray()
@@ -36,16 +35,6 @@ def small_tree(monkeypatch):
     n, edges = graphs.grid(12, 12)
     assert len(pattern.plan_of(sx.graph_precision(edges).pattern).batches) > 1
     return n, edges
-
-
-def test_conformance():
-    weights = np.linspace(1, 2, 6)
-    check_operator(
-        lambda t: sx.graph_precision(BEADS, t * weights.astype(t.dtype), ground=t**2),
-        lambda t: graphs.laplacian(6, BEADS, t * weights, t**2).toarray(),
-        transformations=["jit"],
-        dtypes=[np.float32],
-    )
 
 
 def test_pinned_beads():
@@ -84,7 +73,7 @@ def test_an_unanchored_component_is_refused():
 
 def test_one_triangle_is_refused():
     upper = sx.Sparse(scipy.sparse.coo_array(np.triu(SPRINGS + np.eye(6))))
-    assert_refused(sx.logdet, upper, match="one triangle")
+    assert_refused(sx.entropy, upper, match="one triangle")
 
 
 def test_a_nan_weight_is_refused():

@@ -8,7 +8,7 @@ import scipy.sparse
 from scipy.sparse.linalg import splu
 from support import assert_close, normal
 
-from schurx._numerics.supernodal import batching, cholesky, plan, sweeps, tree
+from schurx._structures.sparse.supernodal import batching, cholesky, plan, sweeps, tree
 
 
 def analysed(matrix):

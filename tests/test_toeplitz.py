@@ -67,4 +67,4 @@ def test_a_singular_matrix_has_no_determinant():
     def logdet(column):
         return sx.logdet(sx.Toeplitz(column))
 
-    assert_refused(logdet, np.cos(np.arange(3.0)), match="singular or indefinite")
+    assert_refused(logdet, np.cos(np.arange(3.0)), match="singular")

@@ -1,9 +1,12 @@
 """Gaussian conditioning on structured lineax operators."""
 
 from ._core import rules
+from ._core.diagonal import Diagonal
 from ._core.factor import Factor, Need
+from ._core.low_rank import LowRankUpdate
 from ._core.operator import Operator
 from ._core.refusal import require
+from ._core.rows import Rows
 from ._gaussian.conditioning import (
     conditional,
     conditional_variance,
@@ -11,8 +14,9 @@ from ._gaussian.conditioning import (
     schur_complement,
 )
 from ._gaussian.densities import dist_kl_divergence, entropy, log_prob, sample, variance
+from ._gaussian.evidence import Evidence, Update
 from ._gaussian.transform import add_noise, cov_transform, to_expectation, to_natural
-from ._gaussian.updates import impute, log_evidence, observe
+from ._gaussian.update import impute, log_evidence, observe
 from ._linalg.functions import diag, explain, factorize, inv, logdet, solve, trace
 from ._linalg.solver import StructuredSolver
 from ._structures.block_diag import BlockDiag
@@ -20,13 +24,14 @@ from ._structures.block_tridiag import BlockTriDiag
 from ._structures.iterative import Iterative
 from ._structures.kernel import KernelOperator
 from ._structures.kronecker import Kronecker, KroneckerSum
-from ._structures.low_rank import LowRankUpdate
 from ._structures.sparse import Sparse, graph_precision, intrinsic
 from ._structures.toeplitz import Toeplitz
 
 __all__ = [
     "BlockDiag",
     "BlockTriDiag",
+    "Diagonal",
+    "Evidence",
     "Factor",
     "Iterative",
     "KernelOperator",
@@ -35,9 +40,11 @@ __all__ = [
     "LowRankUpdate",
     "Need",
     "Operator",
+    "Rows",
     "Sparse",
     "StructuredSolver",
     "Toeplitz",
+    "Update",
     "add_noise",
     "conditional",
     "conditional_variance",

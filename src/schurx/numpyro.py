@@ -13,7 +13,6 @@ from numpyro.distributions.kl import kl_divergence
 from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.distributions.util import validate_sample
 
-from ._core.evidence import LOG_2PI
 from ._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -25,6 +24,7 @@ from ._core.inputs import (
 )
 from ._core.operator import Operator
 from ._gaussian import densities
+from ._gaussian.evidence import LOG_2PI
 from ._numerics.roundoff import leeway
 from ._structures.sparse.components import Components
 from ._structures.sparse.zero_sum import Intrinsic

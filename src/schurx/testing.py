@@ -14,7 +14,7 @@ from ._core.inputs import MatrixLike, as_square
 from ._gaussian.conditioning import conditional, marginal
 from ._gaussian.densities import dist_kl_divergence, log_prob, sample, variance
 from ._gaussian.transform import add_noise, cov_transform
-from ._gaussian.updates import impute, log_evidence, observe
+from ._gaussian.update import impute, log_evidence, observe
 from ._linalg.functions import diag, inv, logdet, solve
 from ._linalg.solver import StructuredSolver
 

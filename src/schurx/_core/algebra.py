@@ -9,22 +9,15 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics.batching import map_chunks
-from .._numerics.roundoff import safe_sqrt
-from . import rules
-from .factor import (
-    NOT_DEFINITE,
-    NOT_SEMIDEFINITE,
-    Columns,
-    Factor,
-    Need,
-    Scalar,
-    Vector,
-)
+from .._numerics import dense, roundoff, sizes
+from .._numerics.batching import map_chunks, proven_or
+from . import general, rules
+from .factor import Columns, Factor, Need, Scalar, ScaledFactor, Vector
+from .general import factor_of, holds, verdict
 from .operator import Operator, Wrapper
-from .refusal import refuse_large_dense, require
+from .refusal import NOT_SEMIDEFINITE, SINGULAR, Guard, refuse_large_dense, require
 from .restriction import submatrix
-from .selection import Selection
+from .rows import Rows
 
 
 def add(a: Operator, b: Operator) -> Operator:
@@ -45,9 +38,11 @@ def congruence(transform: Operator, cov: Operator) -> Operator:
     return rules.congruences(transform, cov) or Congruence(transform, cov)
 
 
-def guarded(cov: Operator, valid: Scalar | float) -> Operator:
+def guarded(cov: Operator, valid: Guard) -> Operator:
     """The covariance, spoiled if `valid` is NaN."""
-    return cov if isinstance(valid, float) else scale(cov, valid).promised()
+    if isinstance(valid, float):
+        return cov
+    return cov._guarded(valid) or scale(cov, valid).promised()
 
 
 class Sum(Operator):
@@ -84,22 +79,51 @@ class Sum(Operator):
     def magnitude(self) -> Vector:
         return self.left.magnitude() + self.right.magnitude()
 
-    def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         return self.left.block(rows, columns) + self.right.block(rows, columns)
+
+    def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
+        return add(*(submatrix(part, rows, columns) for part in self.children()))
 
     def scaled(self, scalar: Scalar) -> Operator:
         return add(scale(self.left, scalar), scale(self.right, scalar))
 
-    def submatrix(self, rows: Selection, columns: Selection) -> Operator | None:
-        parts = (submatrix(part, rows, columns) for part in (self.left, self.right))
-        return add(*parts)
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        def by_terms(need: Need) -> Array:
+            return holds(self.left, need, rows) & holds(self.right, need, rows)
+
+        def as_a_whole() -> Array:
+            if type(self).factor is Operator.factor or general.are_few(rows):
+                return general.block_is_semidefinite(self, rows)
+            return general.seems_semidefinite(self, rows)
+
+        def semidefinite() -> Array:
+            if general.are_few(rows):
+                return as_a_whole()
+            return proven_or(by_terms(Need.SEMIDEFINITE), as_a_whole)
+
+        symmetric = proven_or(
+            by_terms(Need.SYMMETRIC), lambda: general.seems_symmetric(self)
+        )
+        return verdict(need, symmetric, semidefinite)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         # The terms of a valid sum may be indefinite, which only a joint root survives.
-        if self.shape[0] <= 128:
-            return super().draw(key, count)
+        if not self.semidefinite and (
+            sizes.is_tiny(self.shape[0]) or general.turns_dense(self)
+        ):
+            return general.dense_root(self).draw(key, count)
         left_key, right_key = jax.random.split(key)
         return self.left.draw(left_key, count) + self.right.draw(right_key, count)
+
+    def _keeps_digits(self) -> bool:
+        return self.left._keeps_digits() or self.right._keeps_digits()
+
+    def _magnitude_along(self, basis: Float[Array, "k n"]) -> Float[Array, " k"]:
+        return self.left._magnitude_along(basis) + self.right._magnitude_along(basis)
+
+    def _noise(self) -> Vector:
+        return self.left._noise() + self.right._noise()
 
 
 @rules.sums.register(Sum, Operator, priority=-10)
@@ -115,12 +139,20 @@ class Scaled(Wrapper):
     """`scalar * parent`, for a structure that does not absorb scalars."""
 
     scalar: Scalar
+    declared: bool = eqx.field(static=True, default=False)
+
+    @property
+    def semidefinite(self) -> bool:
+        return self.declared
+
+    def promised(self) -> Operator:
+        return self.replace(declared=True) if self.parent.semidefinite else self
 
     def matmul(self, x: Columns) -> Float[Array, "m k"]:
         return self.scalar * self.parent.matmul(x)
 
     def transpose(self) -> Operator:
-        return Scaled(self.parent.transpose(), self.scalar)
+        return self.replace(parent=self.parent.transpose())
 
     def diagonal(self) -> Vector:
         return self.scalar * self.parent.diagonal()
@@ -128,53 +160,48 @@ class Scaled(Wrapper):
     def magnitude(self) -> Vector:
         return jnp.abs(self.scalar) * self.parent.magnitude()
 
-    def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         return self.scalar * self.parent.block(rows, columns)
+
+    def submatrix(self, rows: Rows, columns: Rows) -> Operator:
+        return scale(submatrix(self.parent, rows, columns), self.scalar)
 
     def scaled(self, scalar: Scalar) -> Operator:
         return Scaled(self.parent, scalar * self.scalar)
 
-    def submatrix(self, rows: Selection, columns: Selection) -> Operator:
-        return scale(submatrix(self.parent, rows, columns), self.scalar)
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        sign = verdict(need, True, lambda: self.scalar >= 0)
+        return sign * self.parent.verify(need, rows)
 
     def factor(self, need: Need) -> Factor:
+        if need.allows_jitter:  # The scalar may be zero.
+            return (
+                super().factor(need)
+                if general.turns_dense(self)
+                else self._factor(need)
+            )
+        return self._factor(need)
+
+    def _factor(self, need: Need) -> Factor:
         sound = self.scalar != 0 if need is Need.INVERTIBLE else self.scalar > 0
-        scalar = self.scalar * require(sound, NOT_DEFINITE)
-        return ScaledFactor(self.parent.factor(need), scalar)
+        scalar = self.scalar * require(sound, SINGULAR)
+        return ScaledFactor(factor_of(self.parent, need), scalar)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        root = require(self.scalar >= 0, NOT_SEMIDEFINITE) * safe_sqrt(self.scalar)
-        return root * self.parent.draw(key, count)
+        valid = require(self.scalar >= 0, NOT_SEMIDEFINITE)
+        return valid * roundoff.safe_sqrt(self.scalar) * self.parent.draw(key, count)
 
     def plan(self) -> str:
         return self.parent.plan()
 
+    def _keeps_digits(self) -> bool:
+        return self.parent._keeps_digits()
 
-class ScaledFactor(Factor):
-    parent: Factor
-    scalar: Scalar
+    def _magnitude_along(self, basis: Float[Array, "k n"]) -> Float[Array, " k"]:
+        return jnp.abs(self.scalar) * self.parent._magnitude_along(basis)
 
-    @property
-    def diagonal_like(self) -> jax.ShapeDtypeStruct:
-        return self.parent.diagonal_like
-
-    def solve(self, rhs: Columns) -> Columns:
-        return self.parent.solve(rhs) / self.scalar
-
-    def logdet(self) -> Scalar:
-        return self.parent.logdet() + self.diagonal_like.size * jnp.log(
-            abs(self.scalar)
-        )
-
-    def inverse_diagonal(self) -> Vector:
-        return self.parent.inverse_diagonal() / self.scalar
-
-    def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns | None:
-        draws = self.parent.draw_inverse(key, count)
-        return None if draws is None else draws / jnp.sqrt(self.scalar)
-
-    def verify_fit(self, rhs: Vector, solution: Vector, size: Vector) -> Scalar | float:
-        return self.parent.verify_fit(rhs, self.scalar * solution, size)
+    def _noise(self) -> Vector:
+        return self.scalar * self.parent._noise()
 
 
 class Product(Operator):
@@ -198,25 +225,28 @@ class Product(Operator):
         return multiply(self.right.transpose(), self.left.transpose())
 
     def diagonal(self) -> Vector:
-        inner = Selection(None, self.left.shape[1])
-        return _row_products(
-            self.left, lambda some: self.right.block(inner, some), min(self.shape)
-        )
+        inner = Rows(self.left.shape[1])
+
+        def entries(rows: Array, some: Rows) -> Vector:
+            columns = self.right.block(inner, Rows(self.shape[1], some.index))
+            return jnp.sum(rows * columns.T, axis=1)
+
+        return _for_each_row(self.left, entries, min(self.shape))
+
+    def submatrix(self, rows: Rows, columns: Rows) -> Operator:
+        inner = Rows(self.left.shape[1])
+        left = submatrix(self.left, rows, inner)
+        return multiply(left, submatrix(self.right, inner, columns))
 
     def scaled(self, scalar: Scalar) -> Operator:
         return multiply(scale(self.left, scalar), self.right)
 
-    def submatrix(self, rows: Selection, columns: Selection) -> Operator:
-        inner = Selection(None, self.left.shape[1])
-        left = submatrix(self.left, rows, inner)
-        return multiply(left, submatrix(self.right, inner, columns))
-
-    def logdet(self) -> Scalar:
-        return self.factor(Need.INVERTIBLE).logdet()
+    def _has_cheap_diagonal(self) -> bool:
+        return False
 
 
 class Congruence(Operator):
-    """`transform cov transformᵀ`, when no rule merges them."""
+    """`transform cov transformᵀ`, with the parts kept."""
 
     transform: Operator
     cov: Operator
@@ -237,6 +267,9 @@ class Congruence(Operator):
     def semidefinite(self) -> bool:
         return self.cov.semidefinite
 
+    def promised(self) -> Operator:
+        return self if self.semidefinite else self.replace(cov=self.cov.promised())
+
     def matmul(self, x: Columns) -> Columns:
         pulled = self.transform.transpose().matmul(x)
         return self.transform.matmul(self.cov.matmul(pulled))
@@ -245,58 +278,95 @@ class Congruence(Operator):
         return Congruence(self.transform, self.cov.transpose())
 
     def diagonal(self) -> Vector:
-        inner = Selection(None, self.cov.shape[0])
-        return _row_products(
+        return _for_each_row(
             self.transform,
-            lambda some: self.cov.matmul(self.transform.block(some, inner).T),
+            lambda rows, _: jnp.sum(rows * self.cov.matmul(rows.T).T, axis=1),
             self.shape[0],
         )
 
     def magnitude(self) -> Vector:
-        inner, weights = Selection(None, self.cov.shape[0]), self.cov.magnitude()
-        return _row_products(
-            self.transform,
-            lambda some: (self.transform.block(some, inner) * weights).T,
-            self.shape[0],
+        weights = self.cov.magnitude()
+        return _for_each_row(
+            self.transform, lambda rows, _: jnp.sum(rows**2 * weights, 1), self.shape[0]
         )
+
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
+        inner = Rows(self.cov.shape[0])
+
+        def chunk(index: Array) -> Array:
+            some = columns if len(index) == len(columns) else Rows(columns.size, index)
+            pushed = self.cov.matmul(self.transform.block(some, inner).T)
+            return rows.take(self.transform.matmul(pushed)).T
+
+        block = map_chunks(chunk, columns.indices(), general.extent(self)).T
+        return dense.symmetrize(block) if rows is columns and self.symmetric else block
+
+    def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
+        if rows is not columns:
+            return None
+        inner = Rows(self.cov.shape[0])
+        return Congruence(submatrix(self.transform, rows, inner), self.cov)
 
     def scaled(self, scalar: Scalar) -> Operator:
         return Congruence(self.transform, scale(self.cov, scalar))
 
-    def submatrix(self, rows: Selection, columns: Selection) -> Operator | None:
-        if rows is not columns:
-            return None
-        inner = Selection(None, self.cov.shape[0])
-        return congruence(submatrix(self.transform, rows, inner), self.cov)
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        def semidefinite() -> Array:
+            # The smaller of the two is the cheaper test, and either will do.
+            if self.cov.shape[0] < len(rows):
+                return proven_or(holds(self.cov, need), seems_so)
+            return general.block_is_semidefinite(self, rows)
+
+        def seems_so() -> Array:
+            return general.seems_semidefinite(self, rows)
+
+        return verdict(need, holds(self.cov, Need.SYMMETRIC), semidefinite)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         return self.transform.matmul(self.cov.draw(key, count))
 
+    def _has_cheap_diagonal(self) -> bool:
+        return False
 
-def _row_products(
-    left: Operator, columns: Callable[[Selection], Columns], count: int
+    def _keeps_digits(self) -> bool:
+        return True
+
+    def _magnitude_along(self, basis: Float[Array, "k n"]) -> Float[Array, " k"]:
+        rows = self.transform.transpose().matmul(basis.T).T
+        terms = dense.matmul(jnp.abs(basis), jnp.abs(general.densified(self.transform)))
+        return self.cov._magnitude_along(rows) * junk_penalty(rows, terms)
+
+
+def junk_penalty(rows: Float[Array, "k n"], terms: Float[Array, "k n"]) -> Vector:
+    """1, or 1 / ε for a row that has cancelled to round-off and so has no digits."""
+    eps = roundoff.epsilon(rows.dtype)
+    return jnp.where(jnp.all(jnp.abs(rows) <= 4 * eps * terms, axis=1), 1 / eps, 1)
+
+
+def _for_each_row(
+    operator: Operator, function: Callable[[Array, Rows], Vector], count: int
 ) -> Vector:
-    """The first `count` rows of `left`, each times the column of the same number."""
-    height = left.shape[1]
-    refuse_large_dense((count, height), left.dtype, "The diagonal of this product")
+    """`function` of the first `count` rows, a chunk of them at a time."""
+    height, width = operator.shape
+    refuse_large_dense((count, width), operator.dtype, "The diagonal of this product")
 
     def chunk(index: Array) -> Array:
-        some = Selection(index, left.shape[0])
-        return jnp.sum(left.block(some, Selection(None, height)) * columns(some).T, 1)
+        some = Rows(height, None if len(index) == height else index)
+        return function(operator.block(some, Rows(width)), some)
 
-    return map_chunks(chunk, jnp.arange(count), max(left.shape))
+    return map_chunks(chunk, jnp.arange(count), max(operator.shape))
 
 
 class Picker(Operator):
-    """The rows of the identity that a selection names, or their transpose."""
+    """The rows of the identity that `rows` picks by index, or their transpose."""
 
-    selection: Selection
+    rows: Rows
     element_type: np.dtype = eqx.field(static=True)
     transposed: bool = eqx.field(static=True, default=False)
 
     @property
     def shape(self) -> tuple[int, int]:
-        picked, size = len(self.selection), self.selection.size
+        picked, size = len(self.rows), self.rows.size
         return (size, picked) if self.transposed else (picked, size)
 
     @property
@@ -304,23 +374,23 @@ class Picker(Operator):
         return self.element_type
 
     def matmul(self, x: Columns) -> Float[Array, "m k"]:
-        return self.selection.spread(x) if self.transposed else self.selection.take(x)
+        return self.rows.spread(x) if self.transposed else self.rows.take(x)
 
     def transpose(self) -> Operator:
-        return Picker(self.selection, self.dtype, not self.transposed)
+        return self.replace(transposed=not self.transposed)
 
-    def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         if self.transposed:
             return self.transpose().block(columns, rows).T
-        picked = rows.take(self.selection.indices())
+        picked = rows.take(self.rows.indices())
         return (picked[:, None] == columns.indices()).astype(self.dtype)
 
     def astype(self, dtype: DTypeLike) -> Operator:
-        return Picker(self.selection, jnp.dtype(dtype), self.transposed)
+        return self.replace(element_type=jnp.dtype(dtype))
 
 
 @rules.congruences.register(Picker, priority=20)
 def _pick(picker: Picker, cov: Operator) -> Operator | None:
-    if not picker.transposed or picker.selection.index is None:
-        return submatrix(cov, picker.selection, picker.selection)
+    if not picker.transposed or picker.rows.index is None:
+        return submatrix(cov, picker.rows, picker.rows)
     return None

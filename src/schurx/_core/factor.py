@@ -1,51 +1,49 @@
-"""The interface of a factorisation."""
+"""The interface of a factorisation, and what every one shares."""
 
 import abc
+import dataclasses
 import enum
 from collections.abc import Callable
+from typing import TypeVar, overload
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from .._numerics.batching import map_chunks
+from .._numerics import effort, roundoff
+from .._numerics.batching import map_chunks, proven_or
 from .._numerics.dense import matmul, symmetrize
+from .._numerics.regularise import exceeds, least_jitter
+from .refusal import NOT_SEMIDEFINITE, SINGULAR, Guard, require
 
 Columns = Float[Array, "n k"]
 Vector = Float[Array, " n"]
 Scalar = Float[Array, ""]
 
-NOT_SYMMETRIC = "The matrix is not symmetric, or it holds NaN or infinity."
-NOT_SEMIDEFINITE = (
-    "The covariance is not positive semidefinite. If it is the `.as_matrix()` of a "
-    "posterior, pass the operator itself, which knows the size of its round-off."
-)
-NOT_DEFINITE = (
-    "The matrix is singular or indefinite, and this call needs it positive definite. "
-    "A singular covariance has no density: use `add_noise`. A singular precision "
-    "means the field is not anchored: pin or observe a node in each connected "
-    "component, give it a `ground`, or use `intrinsic`. In float32, round-off alone "
-    "can make a matrix singular: try float64."
-)
-CONTRADICTION = (
-    "The observations contradict each other or a singular covariance. If they are "
-    "inexact, give them noise with `observe(..., noise=...)` or `add_noise`. Noise "
-    "near round-off counts as none: raise it, or use float64. In float32, `loc` "
-    "must also be near the data."
-)
+T = TypeVar("T")
+Regularised = TypeVar("Regularised", bound="RegularisedFactor")
 
 
 class Need(enum.Enum):
-    """What a caller requires of a matrix. A factor refuses whatever falls short.
+    """What a caller requires of a matrix. Whatever falls short is refused.
 
-    A structure may refuse more: it can treat all three as `DEFINITE`.
+    A factor may refuse more: it can treat them all as `DEFINITE`.
     """
 
     INVERTIBLE = enum.auto()
     DEFINITE = enum.auto()
     SEMIDEFINITE = enum.auto()
+    """A singular matrix gets the least jitter that clears round-off."""
+    CORRECTABLE = enum.auto()
+    """The same with more jitter, for a factor whose inverse will be subtracted from."""
+    SYMMETRIC = enum.auto()
+    """Asked only of `verify`."""
+
+    @property
+    def allows_jitter(self) -> bool:
+        return self in (Need.SEMIDEFINITE, Need.CORRECTABLE)
 
 
 class Factor(eqx.Module):
@@ -92,13 +90,111 @@ class Factor(eqx.Module):
         """Columns drawn from N(0, A⁻¹), or None to solve against draws of N(0, A)."""
         return None
 
-    def verify_fit(self, rhs: Vector, solution: Vector, size: Vector) -> Scalar | float:
-        """Refuse data outside the range of a singular A. See `is_consistent`."""
-        return 1.0
+    def added_jitter(self) -> Vector | None:
+        """What was added to the diagonal of a singular matrix to make it A."""
+        return None
 
-    def definite(self) -> "Factor":
-        """This factor, refusing if it was made for `SEMIDEFINITE` and A is singular."""
-        return self
+    def nullity(self) -> Scalar | None:
+        """For a density on a subspace, the dimensions that it lacks."""
+        return None
+
+
+class RegularisedFactor(Factor):
+    """The factor of a matrix plus `diag(jitter)`, which is 0 unless it is singular."""
+
+    jitter: Vector
+    valid: Scalar
+
+    @property
+    def diagonal_like(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.jitter.shape, self.jitter.dtype)
+
+    def added_jitter(self) -> Vector:
+        return self.jitter
+
+    def white(self, key: PRNGKeyArray, count: int) -> Columns:
+        return roundoff.white_noise(key, (len(self.jitter), count), self.jitter.dtype)
+
+
+def regularise(
+    need: Need,
+    attempt: Callable[[Scalar], tuple[T, Bool[Array, ""]]],
+    dtype: jnp.dtype,
+    norm: Scalar | float = 1.0,
+    failure: str = NOT_SEMIDEFINITE,
+) -> tuple[T, Scalar, Scalar]:
+    """Factorise with the jitter that `need` allows: the factor, the level and a guard.
+
+    `attempt(level)` factorises with that share of each variance added, and says whether
+    the result is definite. Its round-off is that of `norm` variances.
+    """
+    if not need.allows_jitter or effort.is_provisional(dtype):
+        level = jnp.zeros((), dtype)
+        frozen, found = attempt(level)
+    else:
+        first = 8 * roundoff.epsilon(dtype) * jnp.asarray(norm, dtype)
+        if need is Need.CORRECTABLE:
+            # A correction cancels terms of size 1 / level, and the level is a bias.
+            eps = roundoff.arithmetic_epsilon(dtype)
+            least = jnp.maximum(eps ** (2 / 3), 1024 * eps * jnp.asarray(norm, dtype))
+            first = jnp.maximum(first, least)
+        frozen, level, found = least_jitter(attempt, first)
+    valid = require(found, failure if need.allows_jitter else SINGULAR)
+    return frozen, level, valid.astype(dtype)
+
+
+def without_jitter(factor: Factor) -> Factor:
+    """The factor as one of a definite matrix, refusing if its jitter does any work."""
+    jitter = factor.added_jitter()
+    if jitter is None:
+        return factor
+    jitter, fixed = lax.stop_gradient(jitter), frozen(factor)
+    idle = proven_or(jnp.all(jitter == 0), lambda: exceeds(fixed.solve, jitter, 50))
+    return spoiled(factor, require(idle, SINGULAR))
+
+
+@overload
+def spoiled(factor: Regularised, valid: Guard) -> Regularised: ...
+@overload
+def spoiled(factor: Factor, valid: Guard) -> Factor: ...
+def spoiled(factor: Factor, valid: Guard) -> Factor:
+    """The factor, with NaN for results if `valid` is NaN."""
+    if isinstance(factor, RegularisedFactor):
+        return dataclasses.replace(factor, valid=factor.valid * valid)
+    return ScaledFactor(factor, jnp.asarray(valid, factor.diagonal_like.dtype))
+
+
+def frozen(tree: T) -> T:
+    """An operator or a factor with no derivative. Some leaves may be functions."""
+    arrays, rest = eqx.partition(tree, eqx.is_array)
+    return eqx.combine(lax.stop_gradient(arrays), rest)
+
+
+class ScaledFactor(Factor):
+    parent: Factor
+    scalar: Scalar
+
+    @property
+    def diagonal_like(self) -> jax.ShapeDtypeStruct:
+        return self.parent.diagonal_like
+
+    def solve(self, rhs: Columns) -> Columns:
+        return self.parent.solve(rhs) / self.scalar
+
+    def logdet(self) -> Scalar:
+        growth = self.diagonal_like.size * jnp.log(abs(self.scalar))
+        return self.parent.logdet() + growth
+
+    def inverse_diagonal(self) -> Vector:
+        return self.parent.inverse_diagonal() / self.scalar
+
+    def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns | None:
+        draws = self.parent.draw_inverse(key, count)
+        return None if draws is None else draws / jnp.sqrt(self.scalar)
+
+    def added_jitter(self) -> Vector | None:
+        jitter = self.parent.added_jitter()
+        return None if jitter is None else self.scalar * jitter
 
 
 def implicit_solve(

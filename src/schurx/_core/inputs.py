@@ -1,19 +1,21 @@
 """Turn what users hold into arrays, operators, indices and masks, or say why not."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from .factor import Scalar
+from .general import promise
 from .operator import Operator
-from .refusal import is_traced, require
-from .selection import Mask, Selection
+from .refusal import Guard, is_traced, require
+from .rows import Rows
 
 MatrixLike = Any
 """An array, nested lists, a lineax operator, or a SciPy or BCOO sparse matrix."""
@@ -45,13 +47,18 @@ def common_dtype(*inputs: Any) -> np.dtype:
     return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
 
 
+def _with_nan_for_masked(value: Any) -> Any:
+    if not np.ma.isMaskedArray(value) or not np.ma.is_masked(value):
+        return value
+    return np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
+
+
 def _plain_array(value: Any, name: str) -> Array | np.ndarray:
     """NumPy unless it is traced, so that concrete values stay concrete under `jit`."""
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        return np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     try:
+        value = jax.tree.map(_with_nan_for_masked, value)
         return jnp.asarray(value) if is_traced(value) else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` is not a regular array: {error}") from error
@@ -81,7 +88,58 @@ def as_array(
     array = real_array(value, name)
     if shape is not None:
         expect_shape(array.shape, shape, name)
-    return jnp.asarray(array, common_dtype(value) if dtype is None else dtype)
+    dtype = common_dtype(value) if dtype is None else dtype
+    if _is_narrowed(array, dtype):
+        _refuse_out_of_range(np.asarray(array), name)
+    return jnp.asarray(array, dtype)
+
+
+def _is_narrowed(array: Array | np.ndarray, dtype: DTypeLike) -> bool:
+    """Whether float64 numbers or wide integers on the host are about to be rounded."""
+    return isinstance(array, np.ndarray) and array.itemsize > jnp.dtype(dtype).itemsize
+
+
+def _refuse_out_of_range(array: np.ndarray, name: str) -> None:
+    limits = np.finfo(np.float32)
+    largest = np.max(np.abs(array), initial=0, where=np.isfinite(array))
+    if largest > limits.max or 0 < largest < limits.tiny:
+        raise ValueError(
+            f"`{name}` holds numbers of size {largest:.0e}, which the cast to float32 "
+            "would lose. Change their units, or set `jax_enable_x64`."
+        )
+
+
+class Precise(NamedTuple):
+    """Values, and what casting them to float32 rounded off.
+
+    A difference of nearby values would otherwise lose digits that the caller gave.
+    """
+
+    value: Array
+    rest: Array | None
+
+    @classmethod
+    def of(
+        cls, value: Any, name: str, dtype: DTypeLike, shape: tuple | None
+    ) -> "Precise":
+        given = real_array(value, name)
+        array = as_array(given, name, dtype, shape)
+        if not _is_narrowed(given, dtype):
+            return cls(array, None)
+        finite = np.where(np.isfinite(given), given, 0)
+        return cls(array, jnp.asarray(finite - finite.astype(dtype), dtype))
+
+    def minus(self, other: "Precise") -> Array:
+        difference = self.value - other.value
+        if self.rest is None and other.rest is None:
+            return difference
+        # XLA would add constants in its own order, and round the rest off again.
+        difference = lax.optimization_barrier(difference)
+        difference = difference if self.rest is None else difference + self.rest
+        return difference if other.rest is None else difference - other.rest
+
+    def map(self, function: Callable[[Array], Array]) -> "Precise":
+        return jax.tree.map(function, self)
 
 
 def expect_shape(
@@ -142,29 +200,27 @@ def as_covariance(
     value: MatrixLike, name: str, dtype: DTypeLike | None = None, n: int | None = None
 ) -> Operator:
     """A square operator that the caller has promised is positive semidefinite."""
-    return as_square(value, name, dtype, n).promised()
+    return promise(as_square(value, name, dtype, n))
 
 
 def as_gaussian(
     loc: VectorLike, cov: MatrixLike, dtype: DTypeLike, prefix: str = ""
-) -> tuple[Float[Array, " n"], Operator]:
+) -> tuple[Precise, Operator]:
     operator = as_covariance(cov, f"{prefix}cov", dtype)
-    return as_array(loc, f"{prefix}loc", dtype, operator.shape[:1]), operator
+    return Precise.of(loc, f"{prefix}loc", dtype, operator.shape[:1]), operator
 
 
-def as_mask(value: Any, name: str, n: int) -> Mask | None:
+def as_mask(value: Any, name: str, n: int) -> Rows:
     if value is None:
-        return None
+        return Rows(n)
     array = _plain_array(value, name)
     if array.dtype != bool:
         raise TypeError(f"`{name}` has dtype {array.dtype}, but it must be boolean.")
     expect_shape(array.shape, (n,), name)
-    return Mask.of(array)
+    return Rows.where(array)
 
 
-def as_selection(
-    value: Any, name: str, n: int, *, repeats: bool
-) -> tuple[Selection, Scalar | float]:
+def as_rows(value: Any, name: str, n: int, *, repeats: bool) -> tuple[Rows, Guard]:
     """Indices or a concrete mask, and a guard that is NaN if traced indices are bad."""
     index = _plain_array(value, name)
     if index.dtype == bool:
@@ -181,7 +237,7 @@ def as_selection(
     if not repeats and len(index) > n:
         raise ValueError(f"`{name}` has {len(index)} indices for only {n} variables.")
     if is_traced(index):
-        return _traced_selection(jnp.asarray(index), n, repeats)
+        return _traced_rows(jnp.asarray(index), n, repeats)
     index = np.asarray(index)
     outside = index[(index < -n) | (index >= n)]
     if outside.size:
@@ -193,24 +249,24 @@ def as_selection(
             f"`{name}` repeats variable {repeated[0]}. Use `observe` for repeated "
             "measurements."
         )
-    return Selection(index, n, not repeated.size), 1.0  # type: ignore[arg-type]
+    return Rows(n, index, unique=not repeated.size), 1.0  # type: ignore[arg-type]
 
 
-def _traced_selection(index: Array, n: int, repeats: bool) -> tuple[Selection, Scalar]:
+def _traced_rows(index: Array, n: int, repeats: bool) -> tuple[Rows, Guard]:
     signed = jnp.issubdtype(index.dtype, jnp.signedinteger)
     index = index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
     sound = jnp.all((index < n) & (index >= (-n if signed else 0)))
-    selection = Selection(index.astype(jnp.int32) % max(n, 1), n, not repeats)
-    if not repeats:
-        sound &= jnp.sum(selection.mask().keep) == len(index)
-    return selection, require(sound, "An index is out of range or repeated.")
-
-
-def complement(selection: Selection) -> Selection:
-    """The variables that a selection without repeats leaves out, in rising order."""
-    n, index = selection.size, selection.index
-    if isinstance(index, np.ndarray):
-        return Selection(np.setdiff1d(np.arange(n, dtype=np.int32), index, True), n)  # type: ignore[arg-type]
-    return Selection(
-        jnp.flatnonzero(~selection.mask().keep, size=n - len(selection)), n
+    rows = Rows(
+        n, index.astype(jnp.int32) % max(n, 1), unique=not repeats or len(index) < 2
     )
+    if not repeats:
+        sound &= jnp.sum(rows.mask().flags()) == len(index)
+    return rows, require(sound, "An index is out of range or repeated.")
+
+
+def complement(rows: Rows) -> Rows:
+    """The variables that some distinct indices leave out, in rising order."""
+    n, index = rows.size, rows.index
+    if isinstance(index, np.ndarray):
+        return Rows(n, np.setdiff1d(np.arange(n, dtype=np.int32), index, True))  # type: ignore[arg-type]
+    return Rows(n, jnp.flatnonzero(~rows.mask().flags(), size=n - len(rows)))

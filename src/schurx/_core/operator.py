@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import equinox as eqx
 import jax
@@ -14,18 +14,14 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics import roundoff
-from .._numerics.batching import map_chunks
-from . import rules
-from .dense_factor import LUFactor, symmetric_factor
-from .factor import NOT_SYMMETRIC, Columns, Factor, Need, Scalar, Vector
-from .refusal import checked, refuse_large_dense, require
-from .selection import Mask, Selection
-
-NEGATIVE_VARIANCE = (
-    "A variance is NaN or negative beyond round-off, so the covariance is not "
-    "positive semidefinite."
-)
+from .._numerics import effort
+from .._numerics.batching import map_chunks, proven_or
+from . import general, rules
+from .checked import checked
+from .factor import Columns, Factor, Need, Scalar, Vector
+from .refusal import Guard, guard_of, refuse_large_dense
+from .rows import Rows
+from .stored import Stored
 
 
 def for_each_member(method: Callable[[Any], Array]) -> Callable[[Any], Array]:
@@ -38,18 +34,31 @@ def for_each_member(method: Callable[[Any], Array]) -> Callable[[Any], Array]:
     return wrapper
 
 
+def _is_part(node: Any) -> bool:
+    return isinstance(node, Operator | Stored)
+
+
 class Operator(lx.AbstractLinearOperator):
     """A real matrix with structure. Subclass it to add a structure of your own.
 
-    A subclass gives `shape`, `dtype`, `matmul` and `transpose`, and `is_batched` if it
-    holds arrays of its own. Every other method has a default that is right for any
-    matrix, to be overridden where structure helps.
+    A subclass gives `shape`, `dtype`, `matmul` and `transpose`. Every other method has
+    a default that is right for any matrix, to be overridden where structure helps.
     """
+
+    _stored: Stored | None = eqx.field(default=None, kw_only=True, repr=False)
+    """The factor that `factorize` keeps."""
+    _ranks: tuple[int, ...] = eqx.field(
+        default=(), kw_only=True, static=True, repr=False
+    )
+    """The number of axes that each of its own arrays had when it was made."""
+
+    def __check_init__(self) -> None:
+        object.__setattr__(self, "_ranks", self._current_ranks())
 
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, int]:
-        """Rows and columns."""
+        """Rows and columns. Read them off the last axes, as `vmap` adds a first."""
 
     @property
     @abc.abstractmethod
@@ -64,23 +73,12 @@ class Operator(lx.AbstractLinearOperator):
     def transpose(self) -> "Operator":
         """The transpose."""
 
-    @property
-    def symmetric(self) -> bool:
-        """Whether the structure alone, whatever its values, makes it symmetric."""
-        return self.semidefinite
-
-    @property
-    def semidefinite(self) -> bool:
-        """Whether it is declared positive semidefinite. Never depends on values."""
-        return False
-
     def diagonal(self) -> Vector:
         """The diagonal. The default takes n products."""
         refuse_large_dense(self.shape, self.dtype, type(self).__name__)
 
         def chunk(index: Array) -> Array:
-            some = Selection(index, self.shape[0]), Selection(index, self.shape[1])
-            return jnp.diagonal(self.block(*some))
+            return jnp.diagonal(self.block(*(Rows(size, index) for size in self.shape)))
 
         return map_chunks(chunk, jnp.arange(min(self.shape)), max(self.shape))
 
@@ -88,12 +86,8 @@ class Operator(lx.AbstractLinearOperator):
         """For each variance, the size of the terms that were summed to give it."""
         return jnp.abs(self.diagonal())
 
-    def variance(self) -> Vector:
-        """The diagonal of a covariance, with round-off below zero removed."""
-        return clip_variance(self.diagonal(), self.magnitude())
-
-    def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
-        """Some entries, as an array. The default takes a product for each column."""
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
+        """Some entries, picked by index. The default takes a product a column."""
         if len(rows) < len(columns):
             return self.transpose().block(columns, rows).T
 
@@ -101,68 +95,17 @@ class Operator(lx.AbstractLinearOperator):
             units = jax.nn.one_hot(index, self.shape[1], dtype=self.dtype, axis=0)
             return rows.take(self.matmul(units)).T
 
-        return map_chunks(chunk, columns.indices(), max(self.shape)).T
+        return map_chunks(chunk, columns.indices(), general.extent(self)).T
 
-    @for_each_member
-    @checked
-    def as_matrix(self) -> Float[Array, "m n"]:
-        """The dense matrix, whatever its size. A batch gives a stack of them."""
-        rows, columns = (Selection(None, size) for size in self.shape)
-        return self.block(rows, rows if len(rows) == len(columns) else columns)
-
-    def densified(self) -> Float[Array, "m n"]:
-        """The dense matrix for a fallback, which is refused past 8 GiB."""
-        refuse_large_dense(self.shape, self.dtype, type(self).__name__)
-        return self.as_matrix()
-
-    def factor(self, need: Need) -> Factor:
-        """A factorisation that refuses values short of `need`. The default is dense."""
-        matrix = self.densified()
-        if need is Need.INVERTIBLE and not self.semidefinite:
-            return LUFactor.of(matrix)
-        return symmetric_factor(matrix, self.magnitude(), need)
-
-    def stored_factor(self) -> Factor:
-        """The factor that `factorize` keeps."""
-        return self.factor(Need.DEFINITE)
-
-    def density(self) -> tuple[Factor, Scalar | int]:
-        """The factor that a density uses, and how many dimensions its support lacks."""
-        return self.factor(Need.DEFINITE), 0
-
-    def logdet(self) -> Scalar:
-        """The log-determinant of a definite matrix."""
-        return self.factor(Need.DEFINITE).logdet()
-
-    def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        """Columns drawn from N(0, self)."""
-        draws = self.factor(Need.SEMIDEFINITE).draw(key, count)
-        if draws is None:
-            factor = symmetric_factor(
-                self.densified(), self.magnitude(), Need.SEMIDEFINITE
-            )
-            return factor.draw(key, count)
-        return draws
-
-    def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
-        """Refuse asymmetry, in `rows` at least. For calls that do not factorise."""
-        if self.symmetric:
-            return 1.0
-        probe = roundoff.probe(self.shape[0], self.dtype)
-        forward, backward = self.matmul(probe), self.transpose().matmul(probe)
-        size = jnp.max(jnp.abs(forward), initial=0)
-        bound = roundoff.asymmetry_leeway(self.dtype) * size
-        return require(jnp.abs(forward - backward) <= bound, NOT_SYMMETRIC)
-
-    def submatrix(self, rows: Selection, columns: Selection) -> "Operator | None":
-        """Some rows and columns, or None if they have no structure of their own.
+    def submatrix(self, rows: Rows, columns: Rows) -> "Operator | None":
+        """Some rows and columns by index, or None if they have no structure.
 
         The submatrix is principal when `rows is columns`.
         """
         return None
 
-    def masked(self, mask: Mask) -> "Operator | None":
-        """This with the identity in its masked-out rows and columns, or None."""
+    def masked(self, mask: Rows) -> "Operator | None":
+        """This with the identity where `mask.keep` is false, or None."""
         return None
 
     def scaled(self, scalar: Scalar) -> "Operator | None":
@@ -173,35 +116,113 @@ class Operator(lx.AbstractLinearOperator):
         """The inverse if it has a structure of its own, or None for a lazy one."""
         return None
 
-    def promised(self) -> "Operator":
-        """This, once a caller has passed it as a covariance."""
-        return self
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        """Refuse unless it is `SYMMETRIC`, or `SEMIDEFINITE` too, in `rows` at least.
 
-    def astype(self, dtype: DTypeLike) -> "Operator":
-        """This with its floating-point arrays cast."""
+        The default compares two products, and tries a factorisation.
+        """
 
-        def is_child(node: Any) -> bool:
-            return node is not self and isinstance(node, Operator)
+        def semidefinite() -> Array:
+            if type(self).factor is Operator.factor or general.are_few(rows):
+                return general.block_is_semidefinite(self, rows)
+            # A factor may refuse a matrix that is only singular.
+            return proven_or(
+                general.has_factor(self), lambda: general.seems_semidefinite(self, rows)
+            )
 
-        def cast(leaf: Any) -> Any:
-            castable = is_child(leaf) or eqx.is_inexact_array(leaf)
-            return leaf.astype(dtype) if castable else leaf
+        return general.verdict(need, general.seems_symmetric(self), semidefinite)
 
-        return jax.tree.map(cast, self, is_leaf=is_child)
+    def factor(self, need: Need) -> Factor:
+        """A factorisation that refuses values short of `need`. The default is dense."""
+        return general.dense_factor(self, need)
+
+    def draw(self, key: PRNGKeyArray, count: int) -> Columns:
+        """Columns drawn from N(0, self). The default asks the factor."""
+        draws = general.factor_of(self, Need.SEMIDEFINITE).draw(key, count)
+        return general.dense_root(self).draw(key, count) if draws is None else draws
 
     def plan(self) -> str:
         """How `factor` works and what it costs, in a line for `explain`."""
         return "dense fallback: forms the matrix and factorises it, O(n³)"
 
+    @property
+    def symmetric(self) -> bool:
+        """Whether it is tagged symmetric. Tags choose methods, and are checked."""
+        return self.semidefinite
+
+    @property
+    def semidefinite(self) -> bool:
+        """Whether it is tagged positive semidefinite."""
+        return False
+
+    def promised(self) -> "Operator":
+        """This, tagged as the covariance that a caller has passed it as."""
+        return self
+
+    def _guarded(self, valid: Guard) -> "Operator | None":
+        """This, spoiled if `valid` is NaN, if that can be done without scaling it."""
+        return None
+
+    def _keeps_digits(self) -> bool:
+        """Whether its products keep digits that its entries would round away."""
+        return False
+
+    def _magnitude_along(self, basis: Float[Array, "k n"]) -> Float[Array, " k"]:
+        """The magnitude of `basis self basisᵀ`."""
+        return jnp.sum(basis**2 * self.magnitude(), axis=1)
+
+    def _has_cheap_diagonal(self) -> bool:
+        """Whether the diagonal takes less than a product or a solve for each row."""
+        own = type(self).diagonal is not Operator.diagonal
+        return own and all(child._has_cheap_diagonal() for child in self.children())
+
+    def _noise(self) -> Vector:
+        """The part of the diagonal that the structure shows to be independent noise."""
+        return jnp.zeros(self.shape[0], self.dtype)
+
+    def _fields(self) -> list[Any]:
+        values = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        return jax.tree.leaves(values, _is_part)
+
+    def _current_ranks(self) -> tuple[int, ...]:
+        return tuple(leaf.ndim for leaf in self._fields() if eqx.is_array(leaf))
+
     def children(self) -> list["Operator"]:
         """The operators that this one is made of."""
-        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
-        nodes = jax.tree.leaves(fields, lambda x: isinstance(x, Operator | Factor))
-        return [node for node in nodes if isinstance(node, Operator)]
+        return [node for node in self._fields() if isinstance(node, Operator)]
 
     def is_batched(self) -> bool:
         """Whether `vmap` returned it, with an extra leading axis on its arrays."""
-        return any(child.is_batched() for child in self.children())
+        return self._current_ranks() > self._ranks or any(
+            child.is_batched() for child in self.children()
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other fields and no stored factor, made without `__init__`."""
+        new = object.__new__(type(self))
+        for field in dataclasses.fields(self):
+            old = None if field.name == "_stored" else getattr(self, field.name)
+            object.__setattr__(new, field.name, changes.pop(field.name, old))
+        if changes:
+            raise TypeError(f"{type(self).__name__} has no fields {sorted(changes)}.")
+        Operator.__check_init__(new)
+        return new
+
+    def astype(self, dtype: DTypeLike) -> "Operator":
+        """This with its floating-point arrays cast."""
+
+        def cast(leaf: Any) -> Any:
+            castable = _is_part(leaf) or eqx.is_inexact_array(leaf)
+            return leaf.astype(dtype) if castable else leaf
+
+        return jax.tree.map(cast, self, is_leaf=lambda x: x is not self and _is_part(x))
+
+    @for_each_member
+    @checked
+    def as_matrix(self) -> Float[Array, "m n"]:
+        """The dense matrix, whatever its size. A batch gives a stack of them."""
+        rows, columns = map(Rows, self.shape)
+        return self.block(rows, rows if len(rows) == len(columns) else columns)
 
     def refuse_batch(self, name: str) -> None:
         if self.is_batched():
@@ -266,7 +287,8 @@ class Operator(lx.AbstractLinearOperator):
             )
         dtype = jnp.result_type(self.dtype, vector)
         operator = self if dtype == self.dtype else self.astype(dtype)
-        return _product(operator, vector.astype(dtype))
+        (product,), _ = _product(operator, vector.astype(dtype))
+        return product
 
     def in_structure(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape[1:], self.dtype)
@@ -293,22 +315,26 @@ class Wrapper(Operator):
         return self.semidefinite or self.parent.symmetric
 
 
-@eqx.filter_jit
-def _product(operator: Operator, vector: Vector) -> Float[Array, " m"]:
-    return operator.matmul(vector[:, None])[:, 0]
-
-
-def clip_variance(variances: Vector, magnitude: Vector) -> Vector:
-    """Raise round-off below zero to zero, and refuse anything lower."""
-    floor = -roundoff.leeway(variances.dtype) * magnitude
-    valid = require(variances >= floor, NEGATIVE_VARIANCE)
-    # The derivative is that of the true variance, which only rounding made negative.
-    return valid * (variances - jax.lax.stop_gradient(jnp.minimum(variances, 0)))
+@checked
+def _product(operator: Operator, vector: Vector) -> tuple[list[Array], Guard]:
+    product = operator.matmul(vector[:, None])[:, 0]
+    if not effort.requested():
+        return [product], jnp.ones(())
+    # The verdict must not read the vector, or the product could not be transposed.
+    return [product], guard_of(
+        operator.matmul(jnp.ones((len(vector), 1), vector.dtype))
+    )
 
 
 def _tridiagonal(operator: Operator) -> tuple[Array, Array, Array]:
-    matrix = operator.densified()
+    matrix = general.densified(operator)
     return jnp.diagonal(matrix), jnp.diagonal(matrix, -1), jnp.diagonal(matrix, 1)
+
+
+@for_each_member
+@checked
+def diagonal_of(operator: Operator) -> Vector:
+    return operator.diagonal()
 
 
 for _unchanged in (lx.linearise, lx.materialise, lx.conj):
@@ -323,6 +349,8 @@ for _unclaimed in (
 ):
     _unclaimed.register(Operator, lambda operator: False)
 lx.is_symmetric.register(Operator, lambda operator: operator.symmetric)
-lx.is_positive_semidefinite.register(Operator, lambda operator: operator.semidefinite)
-lx.diagonal.register(Operator, for_each_member(lambda A: A.diagonal()))
+lx.is_positive_semidefinite.register(
+    Operator, lambda operator: operator.semidefinite or operator._stored is not None
+)
+lx.diagonal.register(Operator, diagonal_of)
 lx.tridiagonal.register(Operator, _tridiagonal)

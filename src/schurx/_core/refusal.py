@@ -1,32 +1,47 @@
 """Bad values raise when they are concrete and give NaN when they are traced."""
 
+import contextlib
+import contextvars
 import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._numerics.fusion import call_fused_if_small
+from .._numerics import effort, roundoff, sizes
 
-P = ParamSpec("P")
-T = TypeVar("T")
+Guard = Float[Array, ""] | float
+"""1, or NaN after a refusal. Multiplying by it spoils a result and its gradient."""
 
-DENSE_LIMIT_BYTES = 8 * 2**30
+PRECISION = "precision"
 
-_UNEXPLAINED = (
-    "The result holds NaN. An input holds NaN or infinity, or a covariance is not "
-    "symmetric and positive definite."
+NOT_FINITE = "The {subject} holds NaN or infinity."
+NOT_SYMMETRIC = "The {subject} is not symmetric."
+NOT_SEMIDEFINITE = "The {subject} is indefinite, so it is not positive semidefinite."
+NEGATIVE_VARIANCE = (
+    "A variance is negative beyond round-off, so the {subject} is not positive "
+    "semidefinite."
 )
+SINGULAR = "The {subject} is singular, to within the rounding of its entries."
+_ADVICE = {
+    (SINGULAR, PRECISION): (
+        " The field is not anchored: pin or observe a node in each connected "
+        "component, give it a `ground`, or use `intrinsic`."
+    ),
+    (SINGULAR, "covariance"): " It has no density and no inverse: use `add_noise`.",
+}
+_UNEXPLAINED = "The result holds NaN, from NaN in an input or from an overflow."
+
 # It is part of JAX's cache key, so ordinary programs never hold the callbacks.
 _diagnosing = jax.make_user_context(False)
+_subject = contextvars.ContextVar("subject", default="matrix")
 _positions = itertools.count()
 _failures: list[tuple[int, str]] = []
 _one_at_a_time = threading.Lock()
@@ -41,8 +56,10 @@ def require(condition: ArrayLike, message: str) -> Float[Array, ""]:
 
     Multiply the result by it. Unlike a `where`, that spoils the gradient too.
     """
-    holds = jnp.all(condition)
-    if not is_traced(holds) and not holds:
+    holds, subject = jnp.all(condition), _subject.get()
+    advice = _ADVICE.get((message, subject), "")
+    message = message.replace("{subject}", subject) + advice
+    if effort.current() is None and not is_traced(holds) and not holds:
         raise ValueError(message)
     if _diagnosing.value:
         report = functools.partial(_report, next(_positions), message)
@@ -50,61 +67,70 @@ def require(condition: ArrayLike, message: str) -> Float[Array, ""]:
     return jnp.where(holds, 1.0, math.nan)
 
 
+def require_finite(values: Array, name: str, advice: str = "") -> Float[Array, ""]:
+    message = f"`{name}` holds NaN or infinity. {advice}".strip()
+    return require(jnp.isfinite(values), message)
+
+
+def guard_of(values: Array, axis: int | None = None) -> Array:
+    """NaN if any value is, and otherwise 1."""
+    return jnp.where(jnp.any(jnp.isnan(values), axis), math.nan, 1.0)
+
+
+def unless_cancelled(
+    values: Array, terms: Array | float, count: int = 1, refinable: bool = False
+) -> Guard:
+    """Send a call on to its careful attempt if these sums lost half their digits."""
+    if not effort.is_provisional(values.dtype, refinable):
+        return 1.0
+    clear = values >= roundoff.margin(values.dtype, count) * terms
+    return jnp.where(jnp.all(clear), 1.0, math.nan)
+
+
+def passes(check: Callable[[], Guard]) -> Bool[Array, ""]:
+    """Whether a check succeeds, when its failure would not yet be a refusal."""
+    with effort.without_doubts(), _diagnosing(False):
+        return ~jnp.isnan(check())
+
+
+@contextlib.contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Say what the matrix is that the refusals in this block speak of."""
+    token = _subject.set(subject)
+    try:
+        yield
+    finally:
+        _subject.reset(token)
+
+
+def is_diagnosing() -> bool:
+    """Whether a refusal is being explained, which may take checks of its own."""
+    return _diagnosing.value
+
+
 def _report(position: int, message: str, holds: Array) -> None:
     if not holds:
         _failures.append((position, message))
 
 
-def _diagnose(run: Callable[[], Any]) -> str:
+def diagnose(run: Callable[[], Any]) -> str:
     """The message of the first `require` that fails when `run` is called again."""
-    with _one_at_a_time, _diagnosing(True):
+    with _one_at_a_time, _diagnosing(True), jax.debug_nans(False):
         _failures.clear()
         jax.block_until_ready(run())
         jax.effects_barrier()
         return min(_failures, default=(0, _UNEXPLAINED))[1]
 
 
-def require_finite(values: Array, name: str, advice: str = "") -> Float[Array, ""]:
-    return require(jnp.isfinite(values), f"`{name}` holds NaN or infinity. {advice}")
-
-
-def checked(function: Callable[P, T]) -> Callable[P, T]:
-    """Compile a function, and turn a concrete NaN in its result into an error.
-
-    Only then is it compiled again with callbacks, so that `require` names the cause.
-    """
-
-    def flagged(concrete: bool, *args: Any, **kwargs: Any) -> tuple[T, Any]:
-        arrays, static = eqx.partition((args, kwargs), eqx.is_array)
-
-        def on_arrays(arrays: Any) -> Any:
-            args, kwargs = eqx.combine(arrays, static)
-            found, rest = eqx.partition(function(*args, **kwargs), eqx.is_array)
-            return found, eqxi.Static(rest)
-
-        found, rest = call_fused_if_small(on_arrays, arrays)
-        result = eqx.combine(found, rest.value)
-        leaves = filter(eqx.is_inexact_array, jax.tree.leaves(result))
-        flags = [jnp.isnan(leaf).any() for leaf in leaves] if concrete else []
-        return result, jnp.any(jnp.stack(flags)) if flags else False
-
-    flagged.__name__ = function.__name__
-    compiled = eqx.filter_jit(flagged)
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        result, spoiled = compiled(not is_traced((args, kwargs)), *args, **kwargs)
-        if not is_traced(spoiled) and spoiled:
-            raise ValueError(_diagnose(lambda: compiled(True, *args, **kwargs)))
-        return result
-
-    return wrapper
+def is_within_limit(shape: tuple[int, ...], dtype: DTypeLike) -> bool:
+    size = math.prod(shape) * effort.input_dtype(dtype).itemsize
+    return size <= sizes.DENSE_LIMIT_BYTES
 
 
 def refuse_large_dense(shape: tuple[int, ...], dtype: DTypeLike, what: str) -> None:
     """Stop a fallback from building a dense array past the limit."""
-    size = math.prod(shape) * jnp.dtype(dtype).itemsize
-    if size > DENSE_LIMIT_BYTES:
+    if not is_within_limit(shape, dtype):
+        size = math.prod(shape) * jnp.dtype(dtype).itemsize
         raise ValueError(
             f"{what} has no structured method here, and its dense form of shape "
             f"{shape} would take {size / 2**30:.0f} GiB, past the limit of 8 GiB. Wrap "

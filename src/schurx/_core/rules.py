@@ -57,10 +57,16 @@ congruences = Rules()
 """`(J, cov)` to the operator `J cov Jᵀ`."""
 
 updates = Rules()
-"""`(prior covariance, Evidence)` to an `Update`."""
+"""`(prior covariance, Evidence)` to an `Update`, where the pair has a closed form."""
+
+variances = Rules()
+"""`(prior covariance, request)` to many posterior variances at once. It is internal."""
 
 divergences = Rules()
 """`(P, Q)` to KL(N(0, P) ‖ N(0, Q))."""
 
 solve_traces = Rules()
 """`(A, B)` to `tr(A⁻¹ B)`, for a definite A and a symmetric B."""
+
+square_roots = Rules()
+"""`(A, Need)` to the dense factor of a careful attempt. It is internal."""

@@ -1,5 +1,5 @@
-"""Gaussian operations. Importing them registers the updates for unstructured priors."""
+"""Gaussian operations on any operator. Importing them registers the general rules."""
 
-from . import dense_update, tall_update
+from . import closed_forms, divergences, feedback
 
-__all__ = ["dense_update", "tall_update"]
+__all__ = ["closed_forms", "divergences", "feedback"]

@@ -1,38 +1,46 @@
 """Conditionals, marginals and the Schur complement."""
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core import rules
 from .._core.algebra import Picker, guarded
-from .._core.dense_factor import CholeskyFactor, symmetric_factor
-from .._core.evidence import Evidence
-from .._core.factor import Need, Scalar, Vector
+from .._core.checked import checked
+from .._core.dense import Difference, is_dense
+from .._core.dense_factor import CholeskyFactor
+from .._core.factor import Need, Vector
+from .._core.general import (
+    clip_variance,
+    dense_root,
+    densified,
+    factor_of,
+    verified,
+    verified_variances,
+)
 from .._core.inputs import (
     MatrixLike,
+    Precise,
     VectorLike,
     as_array,
     as_covariance,
     as_gaussian,
     as_operator,
-    as_selection,
+    as_rows,
     common_dtype,
     complement,
 )
-from .._core.operator import Operator, clip_variance
-from .._core.refusal import checked, require, require_finite
+from .._core.inverse import Inverse, precision_factor
+from .._core.low_rank import LowRankUpdate
+from .._core.operator import Operator
+from .._core.refusal import Guard, guard_of, require, require_finite, unless_cancelled
 from .._core.restriction import principal, submatrix
-from .._core.selection import Selection
-from .._numerics import dense, roundoff, scalars
-from .._numerics.batching import map_chunks, rarely, specialized
-from .._structures.dense import Dense
-from .._structures.factorized import Factorized, unwrapped
-from .._structures.inverse import Inverse
-from .._structures.low_rank import LowRankUpdate
-from .._structures.posterior import Formed, Posterior, posterior_of
+from .._core.rows import Rows
+from .._numerics import dense, roundoff, sizes
+from .._numerics.batching import map_chunks
+from .evidence import guarded_update
+from .posterior import Posterior
+from .precision_form import pin_and_drop
+from .update import Model, condition, verified_evidence, verified_prior
 
 
 def conditional(
@@ -58,77 +66,31 @@ def conditional(
         [0.45] [1.5]
     """
     dtype = common_dtype(loc, cov, obs_values)
-    loc, cov = as_gaussian(loc, cov, dtype)
-    seen, valid = as_selection(obs_idx, "obs_idx", len(loc), repeats=False)
-    values = as_array(obs_values, "obs_values", dtype, (len(seen),))
-    return _conditional(loc, cov, seen, complement(seen), values, valid)
+    mean, cov = as_gaussian(loc, cov, dtype)
+    seen, valid = as_rows(obs_idx, "obs_idx", cov.shape[0], repeats=False)
+    values = Precise.of(obs_values, "obs_values", dtype, (len(seen),))
+    design, everything = Picker(seen, dtype), Rows(len(seen))
+    model = Model(mean, cov, design, values, None, everything, valid, "obs_values")
+    return _conditional(model, complement(seen))
 
 
 @checked
-def _conditional(
-    loc: Vector,
-    cov: Operator,
-    seen: Selection,
-    free: Selection,
-    values: Array,
-    valid: Scalar | float,
-) -> tuple[Array, Operator]:
-    cov = unwrapped(cov)
-    if not isinstance(cov, Dense) or not 0 < len(seen) < len(loc) <= dense.SMALL:
-        return _lazy_conditional(loc, cov, seen, free, values, valid)
-    small = specialized(_small, member=_small_in_batch)
-    mean, block = small(loc, cov, seen, free, values)
-    return valid * mean, Formed(valid * block.matrix, block.terms, True)
-
-
-def _small(
-    loc: Vector, cov: Dense, seen: Selection, free: Selection, values: Array
-) -> tuple[Array, Formed]:
-    """A small covariance is less to hold than the parts of its lazy form."""
-    mean, lazy = _lazy_conditional(loc, cov, seen, free, values, 1.0)
-    assert isinstance(lazy, Posterior)
-    block = lazy.formed(Selection(None, len(free)))
-    return mean, Formed(lazy.scale * block.matrix, block.terms, True)
-
-
-def _small_in_batch(
-    loc: Vector, cov: Dense, seen: Selection, free: Selection, values: Array
-) -> tuple[Array, Formed]:
-    if cov.terms is not None:
-        return _small(loc, cov, seen, free, values)
-    order = jnp.concatenate([seen.indices(), free.indices()])
-    mean, block, terms, healthy = scalars.condition(loc, cov.matrix, order, values)
-    quick = mean, Formed(block, terms, True)
-    return rarely(~healthy, lambda: _small(loc, cov, seen, free, values), lambda: quick)
-
-
-def _lazy_conditional(
-    loc: Vector,
-    cov: Operator,
-    seen: Selection,
-    free: Selection,
-    values: Array,
-    valid: Scalar | float,
-) -> tuple[Array, Operator]:
-    valid *= require_finite(values, "obs_values", "For gaps, use `impute`.")
-    valid *= require_finite(loc, "loc")
-    expected = seen.take(loc)
-    residual = values - expected
-    size = jnp.abs(values) + jnp.abs(expected)
-    evidence = Evidence(Picker(seen, cov.dtype), residual, size, None)
-    if isinstance(cov, Inverse) and cov.free is None:
-        valid *= cov.precision.verify_symmetric(seen)
-        pull = submatrix(cov.precision, free, seen).matmul(residual[:, None])
-        cov = Inverse(principal(cov.precision, free), None, True)
-        shift = -cov.matmul(pull)[:, 0]
-    elif isinstance(cov, Dense):
-        shift, cov = posterior_of(cov, evidence, free)
-    else:
-        shift, cov = rules.updates(cov, evidence).posterior()
-        shift, whole, cov = free.take(shift), cov, principal(cov, free)
-        if isinstance(whole, Posterior):
-            cov = dataclasses.replace(whole, keep=free, complete=True)
-    return valid * (free.take(loc) + shift), guarded(cov, valid)
+def _conditional(model: Model, kept: Rows) -> tuple[Array, Operator]:
+    """`observe` with no noise, less the variables that were seen."""
+    evidence, valid = verified_evidence(model, "For gaps, use `impute`.")
+    prior, loc = model.cov, kept.take(model.loc.value)
+    if isinstance(prior, Inverse) and prior.free is None:
+        valid *= verified_prior(prior, evidence)
+        shift, cov = pin_and_drop(prior, evidence, kept)
+        return valid * (loc + shift), guarded(cov, valid)
+    shift, whole = guarded_update(condition(prior, evidence), valid).posterior()
+    cov = principal(whole, kept)
+    if isinstance(whole, Posterior):
+        cov = cov.replace(complete=whole.complete)
+    elif isinstance(whole, Inverse) and whole.free is not None:
+        free = Rows(len(kept), None, kept.take(whole.free.flags()))
+        cov = whole.replace(precision=principal(whole.precision, kept), free=free)
+    return loc + kept.take(shift), cov
 
 
 def marginal(
@@ -146,46 +108,44 @@ def marginal(
         >>> sx.inv(ends).as_matrix().round(6).tolist()
         [[0.5, -0.5], [-0.5, 0.5]]
     """
-    loc, cov = as_gaussian(loc, cov, common_dtype(loc, cov))
-    kept, valid = as_selection(idx, "idx", len(loc), repeats=False)
+    mean, cov = as_gaussian(loc, cov, common_dtype(loc, cov))
+    kept, valid = as_rows(idx, "idx", cov.shape[0], repeats=False)
     eliminate = (
         isinstance(cov, Inverse)
         and cov.free is None
-        and (len(kept) <= 512 or isinstance(cov.precision, Dense))
+        and (sizes.is_worth_eliminating(len(kept)) or is_dense(cov.precision))
     )
-    return _marginal(loc, cov, kept, complement(kept) if eliminate else None, valid)
+    return _marginal(
+        mean.value, cov, kept, complement(kept) if eliminate else None, valid
+    )
 
 
 @checked
 def _marginal(
-    loc: Vector,
-    cov: Operator,
-    kept: Selection,
-    hidden: Selection | None,
-    valid: Scalar | float,
+    loc: Vector, cov: Operator, kept: Rows, hidden: Rows | None, valid: Guard
 ) -> tuple[Array, Operator]:
     valid *= require_finite(kept.take(loc), "loc")
-    mean = valid * kept.take(loc)
     if hidden is None:
-        return mean, guarded(principal(cov, kept), valid)
+        return valid * kept.take(loc), guarded(principal(cov, kept), valid)
     assert isinstance(cov, Inverse)
     precision = cov.precision
-    valid *= precision.verify_symmetric(kept)
-    factor = principal(precision, hidden).factor(Need.DEFINITE)
+    valid *= verified(cov, Need.SYMMETRIC)
+    factor = precision_factor(principal(precision, hidden))
     back, magnitude = submatrix(precision, kept, hidden), precision.magnitude()
 
     def rows(index: Array) -> Array:
         """Some rows of `Q_ab Q_bb⁻¹ Q_ba`, each followed by the size of its terms."""
-        response = factor.solve(precision.block(hidden, Selection(index, len(loc))))
-        # Every hidden node adds its round-off, which must not pass for an anchor.
+        response = factor.solve(precision.block(hidden, Rows(len(loc), index)))
         size = jnp.sum(response.T**2 * hidden.take(magnitude), 1, keepdims=True)
         return jnp.concatenate([back.matmul(response).T, size], axis=1)
 
     found = map_chunks(rows, kept.indices(), len(loc))
-    schur = precision.block(kept, kept) - found[:, :-1]
-    terms = kept.take(magnitude) + found[:, -1]
-    schur = Dense(valid * dense.symmetrize(schur), lax.stop_gradient(terms), True)
-    return mean, Inverse(schur, None, True)
+    schur = dense.symmetrize(precision.block(kept, kept) - found[:, :-1])
+    terms = lax.stop_gradient(kept.take(magnitude) + found[:, -1])
+    valid *= guard_of(schur) * unless_cancelled(dense.diagonal(schur), terms)
+    # Every hidden node adds its round-off, which must not pass for an anchor.
+    result = Difference(valid * schur, True, terms=terms)
+    return valid * kept.take(loc), cov.replace(precision=result)
 
 
 def schur_complement(
@@ -212,13 +172,12 @@ def _schur_term(
     top: Operator, cross: Operator, bottom: Operator
 ) -> tuple[Array, Array]:
     a, b = cross.shape
-    columns = cross.densified().T
+    columns = densified(cross).T
     valid = require_finite(columns, "K_ab")
-    if isinstance(unwrapped(bottom), Dense) or b <= a:
-        factor = bottom.stored if isinstance(bottom, Factorized) else None
+    if is_dense(bottom) or b <= a:
+        factor = factor_of(bottom, Need.SEMIDEFINITE) if bottom._stored else None
         if not isinstance(factor, CholeskyFactor):
-            matrix, magnitude = bottom.densified(), bottom.magnitude()
-            factor = symmetric_factor(matrix, magnitude, Need.SEMIDEFINITE)
+            factor = dense_root(bottom)
         whitened = factor.whiten(columns)
         if_singular = top.diagonal() - jnp.sum(whitened**2, axis=0)
         fits = if_singular >= -roundoff.leeway(top.dtype) * top.magnitude()
@@ -228,7 +187,7 @@ def _schur_term(
         )
         return whitened.T, jnp.full(b, -valid, cross.dtype)
     # The rank is at most a, so a large structured block leaves no b × b trace.
-    explained = bottom.factor(Need.SEMIDEFINITE).gram(columns)
+    explained = factor_of(bottom, Need.SEMIDEFINITE).gram(columns)
     return jnp.eye(a, dtype=cross.dtype), -valid * explained
 
 
@@ -271,19 +230,19 @@ def conditional_variance(
 def _conditional_variance(
     base: Vector, weights: Operator, cov: Operator | None, cross: Operator | None
 ) -> Vector:
-    rows = weights.densified()
+    rows = densified(weights)
     magnitude = roundoff.magnitude_of(base)
     total = clip_variance(base, magnitude)
     if cov is not None:
         added = jnp.sum(rows * cov.matmul(rows.T).T, axis=1)
         terms = jnp.sum(rows**2 * cov.magnitude(), axis=1)
-        valid = cov.verify_symmetric() * require_finite(cov.variance(), "S")
+        valid = verified(cov, Need.SYMMETRIC) * verified_variances(cov)
         total, magnitude = (
             total + valid * clip_variance(added, terms),
             magnitude + terms,
         )
     if cross is not None:
-        removed = rows * cross.densified()
+        removed = rows * densified(cross)
         total, magnitude = (
             total - removed.sum(axis=1),
             magnitude + jnp.abs(removed).sum(1),

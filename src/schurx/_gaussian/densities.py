@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import rules
-from .._core.evidence import LOG_2PI
-from .._core.factor import Scalar, Vector
+from .._core.checked import checked
+from .._core.factor import Factor, Need, Scalar, Vector
+from .._core.general import factor_of, variances_of
 from .._core.inputs import (
     MatrixLike,
+    Precise,
     VectorLike,
-    as_array,
     as_covariance,
     as_gaussian,
     as_mask,
@@ -22,9 +23,18 @@ from .._core.inputs import (
     expect_shape,
 )
 from .._core.operator import Operator
-from .._core.refusal import checked, require_finite
+from .._core.refusal import about, require_finite
 from .._core.restriction import masked
-from .._core.selection import Mask
+from .._core.rows import Rows
+from .evidence import LOG_2PI
+
+
+def _density(cov: Operator) -> tuple[Factor, Scalar | int]:
+    """The factor that a density uses, and how many dimensions its support lacks."""
+    with about("covariance"):
+        factor = factor_of(cov, Need.DEFINITE, subspace=True)
+    missing = factor.nullity()
+    return factor, 0 if missing is None else missing
 
 
 def log_prob(
@@ -44,22 +54,21 @@ def log_prob(
         -2.7205
     """
     dtype = common_dtype(loc, cov, x)
-    loc, cov = as_gaussian(loc, cov, dtype)
-    points = as_array(x, "x", dtype)
-    expect_shape(points.shape, (*points.shape[:-1], len(loc)), "x")
-    return _log_prob(loc, cov, points, as_mask(mask, "mask", len(loc)))
+    mean, cov = as_gaussian(loc, cov, dtype)
+    points, n = Precise.of(x, "x", dtype, None), cov.shape[0]
+    expect_shape(points.value.shape, (*points.value.shape[:-1], n), "x")
+    return _log_prob(mean, cov, points, as_mask(mask, "mask", n))
 
 
 @checked
-def _log_prob(loc: Vector, cov: Operator, points: Array, mask: Mask | None) -> Array:
-    batch, n = points.shape[:-1], len(loc)
-    residual = (points - loc).reshape(math.prod(batch), n).T
-    count = n if mask is None else jnp.sum(mask.keep, dtype=cov.dtype)
-    residual = residual if mask is None else jnp.where(mask.keep[:, None], residual, 0)
+def _log_prob(loc: Precise, cov: Operator, points: Precise, mask: Rows) -> Array:
+    batch, n = points.value.shape[:-1], cov.shape[0]
+    residual = mask.take(points.minus(loc).reshape(math.prod(batch), n).T)
+    count = jnp.sum(mask.flags(), dtype=cov.dtype)
     # These only name the cause of an error: they must not spoil the whole batch.
-    require_finite(loc, "loc")
+    require_finite(loc.value, "loc")
     require_finite(residual, "x", "Leave gaps out with `mask`.")
-    factor, missing = masked(cov, mask).density()
+    factor, missing = _density(masked(cov, mask))
     # Each point answers for itself: a NaN in one leaves the others right.
     distance = factor.inv_quad(residual) + 0 * jnp.sum(residual, axis=0)
     constant = factor.logdet() + (count - missing) * LOG_2PI
@@ -79,7 +88,7 @@ def entropy(cov: MatrixLike) -> Scalar:
 
 @checked
 def _entropy(cov: Operator) -> Scalar:
-    factor, missing = cov.density()
+    factor, missing = _density(cov)
     return 0.5 * (factor.logdet() + (cov.shape[0] - missing) * (1 + LOG_2PI))
 
 
@@ -97,18 +106,18 @@ def dist_kl_divergence(
         0.5
     """
     dtype = common_dtype(p_loc, p_cov, q_loc, q_cov)
-    p_loc, p_cov = as_gaussian(p_loc, p_cov, dtype, "p_")
-    q_cov = as_covariance(q_cov, "q_cov", dtype, len(p_loc))
-    return _divergence(
-        p_loc, p_cov, as_array(q_loc, "q_loc", dtype, p_loc.shape), q_cov
-    )
+    p_mean, p_cov = as_gaussian(p_loc, p_cov, dtype, "p_")
+    q_cov = as_covariance(q_cov, "q_cov", dtype, p_cov.shape[0])
+    q_mean = Precise.of(q_loc, "q_loc", dtype, p_cov.shape[:1])
+    return _divergence(p_mean, p_cov, q_mean, q_cov)
 
 
 @checked
-def _divergence(p_loc: Vector, p: Operator, q_loc: Vector, q: Operator) -> Scalar:
-    valid = require_finite(p_loc, "p_loc") * require_finite(q_loc, "q_loc")
-    distance = q.density()[0].inv_quad((p_loc - q_loc)[:, None])[0]
-    return valid * (rules.divergences(p, q) + 0.5 * distance)
+def _divergence(p_loc: Precise, p: Operator, q_loc: Precise, q: Operator) -> Scalar:
+    valid = require_finite(p_loc.value, "p_loc") * require_finite(q_loc.value, "q_loc")
+    distance = _density(q)[0].inv_quad(p_loc.minus(q_loc)[:, None])[0]
+    with about("covariance"):
+        return valid * (rules.divergences(p, q) + 0.5 * distance)
 
 
 def variance(cov: MatrixLike) -> Vector:
@@ -124,7 +133,8 @@ def variance(cov: MatrixLike) -> Vector:
 
 @checked
 def _variance(cov: Operator) -> Vector:
-    return cov.variance()
+    with about("covariance"):
+        return variances_of(cov)
 
 
 def sample(
@@ -143,10 +153,13 @@ def sample(
     sizes = tuple(map(operator.index, np.atleast_1d(shape)))
     if min(sizes, default=0) < 0:
         raise ValueError(f"`shape` is {sizes}, but its sizes cannot be negative.")
-    return _sample(key, *as_gaussian(loc, cov, common_dtype(loc, cov)), sizes)
+    mean, cov = as_gaussian(loc, cov, common_dtype(loc, cov))
+    return _sample(key, mean.value, cov, sizes)
 
 
 @checked
 def _sample(key: PRNGKeyArray, loc: Vector, cov: Operator, shape: tuple) -> Array:
     valid = require_finite(loc, "loc")
-    return valid * (loc + cov.draw(key, math.prod(shape)).T.reshape(*shape, len(loc)))
+    with about("covariance"):
+        draws = cov.draw(key, math.prod(shape))
+    return valid * (loc + draws.T.reshape(*shape, len(loc)))

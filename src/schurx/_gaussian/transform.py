@@ -1,10 +1,12 @@
 """Linear maps, added noise, and the natural parameters."""
 
-import jax.numpy as jnp
-from jax.typing import DTypeLike
-
-from .._core.algebra import add, congruence, guarded
-from .._core.factor import Need, Scalar, Vector
+from .._core.algebra import Congruence, add, congruence, guarded
+from .._core.checked import checked
+from .._core.dense import Dense, is_dense
+from .._core.diagonal import Diagonal
+from .._core.factor import Need, Vector
+from .._core.foreign import formed_if_short
+from .._core.general import factor_of, promise, verified, verified_variances
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -13,36 +15,14 @@ from .._core.inputs import (
     as_gaussian,
     as_operator,
     common_dtype,
-    expect_shape,
-    is_operator,
 )
+from .._core.inverse import invert
+from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
-from .._core.refusal import checked, require, require_finite
-from .._structures.dense import Dense
-from .._structures.diagonal import Diagonal
-from .._structures.inverse import invert
-
-NoiseLike = MatrixLike
-"""A variance, a vector of variances, or a covariance."""
-
-
-def as_noise(noise: NoiseLike, dtype: DTypeLike, n: int) -> Operator:
-    if is_operator(noise):
-        return as_covariance(noise, "noise", dtype, n)
-    values = as_array(noise, "noise", dtype)
-    expect_shape(values.shape, (n,) * min(values.ndim, 2), "noise")
-    return Dense(values).promised() if values.ndim == 2 else Diagonal(values, n, True)
-
-
-def verified_noise(noise: Operator) -> Operator:
-    """Noise is added to other variances, which would hide a negative one."""
-    if not isinstance(noise, Diagonal | Dense):
-        return noise
-    variances = noise.variance() if isinstance(noise, Dense) else noise.values
-    sound = (variances >= 0) & (variances < jnp.inf)
-    return guarded(
-        noise, require(sound, "`noise` has a negative or non-finite variance.")
-    )
+from .._core.refusal import PRECISION, Guard, about, require_finite
+from .._numerics import sizes
+from .noise import NoiseLike, as_noise, verified_noise
+from .posterior import settled_matrix
 
 
 def add_noise(cov: MatrixLike, noise: NoiseLike) -> Operator:
@@ -55,18 +35,14 @@ def add_noise(cov: MatrixLike, noise: NoiseLike) -> Operator:
     """
     dtype = common_dtype(cov, noise)
     cov = as_covariance(cov, "cov", dtype)
-    return _add_noise(cov, as_noise(noise, dtype, cov.shape[0]))
+    return _add_noise(cov, as_noise(noise, dtype, cov.shape[0])[0])[1]
 
 
 @checked
-def _add_noise(cov: Operator, noise: Operator) -> Operator:
-    return add(guarded(cov, _verify_variances(cov)), verified_noise(noise))
-
-
-def _verify_variances(cov: Operator) -> Scalar | float:
-    """Refuse negative variances, where reading them costs next to nothing."""
-    stored = isinstance(cov, Dense | Diagonal)
-    return require_finite(cov.variance(), "cov") if stored else 1.0
+def _add_noise(cov: Operator, noise: Operator) -> tuple[Guard, Operator]:
+    with about("covariance"):
+        valid = verified_variances(cov) * verified_noise(noise, None)
+    return valid, add(cov, guarded(noise, valid))
 
 
 def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
@@ -87,12 +63,24 @@ def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
 
 @checked
 def _cov_transform(transform: Operator, cov: Operator) -> Operator:
-    # The result is symmetrised, so a bad input has to be caught here.
-    valid = cov.verify_symmetric() * _verify_variances(cov)
-    if isinstance(transform, Dense):
-        valid *= require_finite(transform.matrix, "J")
-    result = congruence(transform, cov)
-    return guarded(result, valid * _verify_variances(result))
+    transform = formed_if_short(transform, cov)
+    with about("covariance"):
+        # The result is symmetrised, so a bad input has to be caught here.
+        valid = verified(cov, Need.SYMMETRIC) * verified_variances(cov)
+        if isinstance(transform, Dense):
+            valid *= require_finite(transform.matrix, "J")
+        tall = sizes.is_tall_map(*transform.shape)
+        if not isinstance(transform, Dense) or isinstance(cov, LowRankUpdate) or tall:
+            result = congruence(transform, cov)
+            return guarded(result, valid * verified_variances(result))
+        if sizes.is_wide_map(*transform.shape) or not (
+            is_dense(cov) or isinstance(cov, Diagonal)
+        ):
+            return Dense(valid * settled_matrix(Congruence(transform, cov)), True)
+        # A filter's prediction keeps its parts, so no process noise is rounded away.
+        if not isinstance(cov, Dense | Diagonal):
+            cov = Dense(cov.as_matrix(), True)
+        return Congruence(Dense(valid * transform.matrix), cov)
 
 
 def to_natural(loc: VectorLike, cov: MatrixLike) -> tuple[Vector, Operator]:
@@ -106,7 +94,8 @@ def to_natural(loc: VectorLike, cov: MatrixLike) -> tuple[Vector, Operator]:
         >>> eta.tolist(), precision.as_matrix().tolist()
         ([0.5], [[0.25]])
     """
-    return _swap_form(*as_gaussian(loc, cov, common_dtype(loc, cov)), "loc")
+    mean, cov = as_gaussian(loc, cov, common_dtype(loc, cov))
+    return _swap_form(mean.value, cov, "loc")
 
 
 def to_expectation(eta: VectorLike, precision: MatrixLike) -> tuple[Vector, Operator]:
@@ -127,6 +116,7 @@ def to_expectation(eta: VectorLike, precision: MatrixLike) -> tuple[Vector, Oper
 
 @checked
 def _swap_form(vector: Vector, matrix: Operator, name: str) -> tuple[Vector, Operator]:
-    valid = require_finite(vector, name) * matrix.verify_symmetric()
-    solved = matrix.factor(Need.DEFINITE).solve(vector[:, None])[:, 0]
-    return valid * solved, invert(matrix).promised()
+    with about(PRECISION if name == "eta" else "covariance"):
+        valid = require_finite(vector, name) * verified(matrix, Need.SYMMETRIC)
+        solved = factor_of(matrix, Need.DEFINITE).solve(vector[:, None])[:, 0]
+    return valid * solved, promise(invert(matrix))

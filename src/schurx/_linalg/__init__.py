@@ -1,5 +1,1 @@
-"""Linear algebra on any structure. Importing it registers the general rules."""
-
-from . import lineax_input, traces
-
-__all__ = ["lineax_input", "traces"]
+"""Linear algebra on any structure."""

@@ -3,7 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._core.checked import checked
 from .._core.factor import Need, Scalar, Vector
+from .._core.general import factor_of
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -14,16 +16,17 @@ from .._core.inputs import (
     common_dtype,
     expect_shape,
 )
-from .._core.operator import Operator
-from .._core.refusal import checked, require_finite
-from .._structures.factorized import Factorized, unwrapped
-from .._structures.inverse import Inverse, invert
+from .._core.inverse import Inverse, invert
+from .._core.operator import Operator, diagonal_of
+from .._core.refusal import PRECISION, about, guard_of, require_finite
+from .._core.restriction import masked
+from .._core.stored import Stored
 
 
 def solve(A: MatrixLike, b: VectorLike) -> Float[Array, "n *k"]:
     """`A⁻¹ b`, for a vector `(n,)` or columns `(n, k)`, at the cost `explain` gives.
 
-    An untagged dense matrix is solved by LU and need only be invertible.
+    Unless it is tagged positive semidefinite, `A` need only be invertible.
 
     Examples:
         >>> import schurx as sx
@@ -41,13 +44,16 @@ def solve(A: MatrixLike, b: VectorLike) -> Float[Array, "n *k"]:
 def _solve(operator: Operator, rhs: Array) -> Array:
     valid = require_finite(rhs, "b")
     columns = rhs if rhs.ndim == 2 else rhs[:, None]
-    return valid * operator.factor(Need.INVERTIBLE).solve(columns).reshape(rhs.shape)
+    return valid * factor_of(operator, Need.INVERTIBLE).solve(columns).reshape(
+        rhs.shape
+    )
 
 
 def logdet(A: MatrixLike) -> Scalar:
-    """`log det A` of a positive definite matrix. No jitter is added.
+    """`log |det A|`. No jitter is added.
 
-    An untagged dense matrix need only be invertible, and gives `log |det A|`.
+    A matrix that is tagged positive semidefinite must be definite. Any other need only
+    be invertible.
 
     Examples:
         >>> import schurx as sx
@@ -59,7 +65,7 @@ def logdet(A: MatrixLike) -> Scalar:
 
 @checked
 def _logdet(operator: Operator) -> Scalar:
-    return operator.logdet()
+    return factor_of(operator, Need.INVERTIBLE, subspace=True).logdet()
 
 
 def inv(A: MatrixLike) -> Operator:
@@ -83,12 +89,7 @@ def diag(A: MatrixLike) -> Vector:
         >>> sx.diag([[1, 2], [3, 4]]).tolist()
         [1.0, 4.0]
     """
-    return _diag(as_operator(A, "A"))
-
-
-@checked
-def _diag(operator: Operator) -> Vector:
-    return operator.diagonal()
+    return diagonal_of(as_operator(A, "A"))
 
 
 def trace(A: MatrixLike) -> Scalar:
@@ -99,13 +100,14 @@ def trace(A: MatrixLike) -> Scalar:
         >>> float(sx.trace([[1, 2], [3, 4]]))
         5.0
     """
-    return jnp.sum(_diag(as_square(A, "A")))
+    return jnp.sum(diagonal_of(as_square(A, "A")))
 
 
 def factorize(A: MatrixLike) -> Operator:
     """The same covariance or precision with its factor stored, for use in many calls.
 
-    `A` must be positive definite, or semidefinite if it is dense.
+    `A` must be positive semidefinite. Calls refuse the result if its arrays are changed
+    afterwards, as by an optimiser, until it is factorised again.
 
     Examples:
         >>> import schurx as sx
@@ -113,14 +115,22 @@ def factorize(A: MatrixLike) -> Operator:
         >>> sx.solve(cov, [4, 1]).tolist(), round(float(sx.logdet(cov)), 4)
         ([1.0, 1.0], 1.3863)
     """
-    return _factorize(as_covariance(A, "A"))
+    return _factorize(as_covariance(A, "A").replace())[1]
 
 
 @checked
-def _factorize(operator: Operator) -> Operator:
+def _factorize(operator: Operator) -> tuple[Scalar, Operator]:
     if isinstance(operator, Inverse):
-        return Inverse(_factorize(operator.precision), operator.free, True)
-    return Factorized(unwrapped(operator), operator.stored_factor())
+        with about(PRECISION):
+            valid, precision = _factorize(
+                masked(operator.precision.replace(), operator.free)
+            )
+        return valid, operator.replace(precision=precision)
+    operator = operator.promised()
+    factor = factor_of(operator, Need.SEMIDEFINITE)
+    valid = guard_of(factor.solve(jnp.zeros((operator.shape[0], 1), operator.dtype)))
+    stored = Stored.of(factor, operator, not operator._keeps_digits())
+    return valid, operator.replace(_stored=stored)
 
 
 def explain(A: MatrixLike) -> str:
@@ -136,4 +146,7 @@ def explain(A: MatrixLike) -> str:
     """
     operator = as_operator(A, "A")
     square = operator.shape[0] == operator.shape[1]
-    return f"{operator!r}\nMethod: {operator.plan() if square else 'products only'}"
+    method = operator.plan() if square else "products only"
+    if (operator.precision if isinstance(operator, Inverse) else operator)._stored:
+        method = f"reuses a stored factor ({method})"
+    return f"{operator!r}\nMethod: {method}"

@@ -2,24 +2,19 @@
 
 from typing import Any
 
-import equinox as eqx
-import jax
 import lineax as lx
 
-from .._core.factor import Factor, Need, Vector
+from .._core.factor import Vector
 from .._core.inputs import as_square
-
-
-class _State(eqx.Module):
-    factor: Factor
-    transposed: bool = eqx.field(static=True)
+from .._core.operator import Operator
+from .functions import solve
 
 
 class StructuredSolver(lx.AbstractLinearSolver):
     """A lineax solver that uses structure, where lineax's default would densify.
 
     `lineax.linear_solve` raises on a singular matrix even in compiled code. Use
-    `schurx.solve` to get NaN there.
+    `schurx.solve` to get NaN there. To share a factor between solves, use `factorize`.
 
     Examples:
         >>> import jax.numpy as jnp, lineax as lx, schurx as sx
@@ -29,23 +24,18 @@ class StructuredSolver(lx.AbstractLinearSolver):
         [1.0, 1.0, 1.0]
     """
 
-    def init(self, operator: lx.AbstractLinearOperator, options: dict) -> _State:
-        return _State(as_square(operator, "operator").factor(Need.INVERTIBLE), False)
+    def init(self, operator: lx.AbstractLinearOperator, options: dict) -> Operator:
+        return as_square(operator, "operator")
 
     def compute(
-        self, state: _State, vector: Vector, options: dict
+        self, state: Operator, vector: Vector, options: dict
     ) -> tuple[Vector, lx.RESULTS, dict[str, Any]]:
-        def solve(rhs: Vector) -> Vector:
-            return state.factor.solve(rhs[:, None])[:, 0]
+        return solve(state, vector), lx.RESULTS.successful, {}
 
-        value, pullback = jax.vjp(solve, vector)
-        solution = pullback(vector)[0] if state.transposed else value
-        return solution, lx.RESULTS.successful, {}
+    def transpose(self, state: Operator, options: dict) -> tuple[Operator, dict]:
+        return state if state._stored else state.transpose(), options
 
-    def transpose(self, state: _State, options: dict) -> tuple[_State, dict]:
-        return _State(state.factor, not state.transposed), options
-
-    def conj(self, state: _State, options: dict) -> tuple[_State, dict]:
+    def conj(self, state: Operator, options: dict) -> tuple[Operator, dict]:
         return state, options
 
     def assume_full_rank(self) -> bool:

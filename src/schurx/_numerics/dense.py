@@ -4,11 +4,18 @@ A LAPACK call costs more than all the arithmetic in a small block, and `vmap` ma
 call for each member. Up to `SMALL` rows these functions unroll into plain array code.
 """
 
+import functools
+import operator
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
+
+from . import lapack
+from .lapack import Square
 
 SMALL = 8
 # Past this many rows, a pass over memory costs more than the code to avoid it.
@@ -16,8 +23,12 @@ LARGE = 256
 
 
 def _products_beat_lapack() -> bool:
-    """From JAX 0.12, large LAPACK calls on a CPU run at half the speed of products."""
-    return jax.__version_info__ >= (0, 12) and jax.default_backend() == "cpu"
+    """On a CPU, large LAPACK calls run at about half the speed of XLA's products."""
+    return jax.default_backend() == "cpu"
+
+
+def total(arrays: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, arrays)
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
@@ -27,16 +38,24 @@ def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def symmetrize(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def stacked_matmul(a: Array, b: Array) -> Array:
+    """`a @ b` on the last two axes."""
+    if not 0 < a.shape[-1] <= SMALL:
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    # Written out, this fuses into one loop, where a reduction would store its terms.
+    return total(a[..., j, None] * b[..., None, j, :] for j in range(a.shape[-1]))
+
+
+def symmetrize(a: Square) -> Square:
     return 0.5 * a + 0.5 * a.T
 
 
-def diagonal(a: Float[Array, "n n"]) -> Float[Array, " n"]:
+def diagonal(a: Square) -> Float[Array, " n"]:
     """A strided slice, which compiles to less than the gather of `jnp.diagonal`."""
     return lax.slice(a.reshape(-1), (0,), (a.size,), (a.shape[1] + 1,))
 
 
-def add_diagonal(a: Float[Array, "n n"], d: Float[Array, "#n"]) -> Float[Array, "n n"]:
+def add_diagonal(a: Square, d: Float[Array, "#n"] | float) -> Square:
     return jnp.where(jnp.eye(len(a), dtype=bool), a + d, a)
 
 
@@ -45,14 +64,11 @@ def blank(shape: tuple[int, ...], zero: Float[Array, ""]) -> Array:
     return lax.optimization_barrier(jnp.full(shape, zero))
 
 
-def cholesky(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def cholesky(a: Square) -> Square:
     """The lower factor of a symmetric matrix. It holds NaN unless `a` is definite."""
     n = len(a)
-    if n > 2 * LARGE and _products_beat_lapack():
-        return _cholesky_by_panels(a)
     if n > SMALL:
-        # The transpose of a row-major matrix is already in LAPACK's layout.
-        return lax.linalg.cholesky(a.T, symmetrize_input=False)
+        return _cholesky_by_lapack(a)
     columns = []
     for j in range(n):
         column = jnp.where(np.arange(n)[:, None] >= j, a[:, j : j + 1], 0)
@@ -63,10 +79,13 @@ def cholesky(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return jnp.concatenate(columns, axis=1) if n else a
 
 
-def _cholesky_by_panels(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """Left-looking elimination, which writes each panel of columns once."""
-    n, lower = len(a), blank(a.shape, jnp.zeros((), a.dtype))
-    width = max(LARGE, -(-n // 8))
+@jax.custom_jvp
+def _cholesky_by_lapack(a: Square) -> Square:
+    n = len(a)
+    if n <= 2 * LARGE or not _products_beat_lapack():
+        return lapack.cholesky(a)
+    # Left-looking elimination, which writes each panel of columns once.
+    lower, width = blank(a.shape, jnp.zeros((), a.dtype)), max(LARGE, -(-n // 8))
     for j in range(0, n, width):
         done = lower[j:, :j]
         panel = a[j:, j : j + width] - matmul(done, done[:width].T)
@@ -76,17 +95,26 @@ def _cholesky_by_panels(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return lower
 
 
+@_cholesky_by_lapack.defjvp
+def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Square, Square]:
+    lower = _cholesky_by_lapack(*primals)
+    return lower, cholesky_tangent(lower, *tangents)
+
+
+def cholesky_tangent(lower: Square, change: Square) -> Square:
+    """`dL = L Φ(L⁻¹ dA L⁻ᵀ)`, where Φ keeps the lower half of a symmetric matrix."""
+    whitened = solve_lower(lower, solve_lower(lower, symmetrize(change)).T)
+    half = add_diagonal(jnp.tri(len(lower), dtype=lower.dtype), -0.5)
+    return matmul(lower, half * whitened)
+
+
 def solve_lower(
-    lower: Float[Array, "n n"], rhs: Float[Array, "n k"], transpose: bool = False
+    lower: Square, rhs: Float[Array, "n k"], transpose: bool = False
 ) -> Float[Array, "n k"]:
     """`L⁻¹ rhs`, or `L⁻ᵀ rhs`."""
     n = len(lower)
-    if min(rhs.shape) > LARGE:
-        return _solve_rows(lower, rhs.T, transpose).T
     if n > SMALL:
-        return lax.linalg.triangular_solve(
-            lower, rhs, left_side=True, lower=True, transpose_a=transpose
-        )
+        return _solve_by_lapack(lower, rhs, transpose)
     triangle = lower.T if transpose else lower
     order = range(n)[::-1] if transpose else range(n)
     rows = {}
@@ -97,16 +125,23 @@ def solve_lower(
     return jnp.concatenate([rows[j] for j in range(n)]) if n else rhs
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _solve_by_lapack(lower: Square, rhs: Array, transpose: bool) -> Array:
+    return lax.custom_linear_solve(
+        lambda x: matmul(jnp.triu(lower.T) if transpose else jnp.tril(lower), x),
+        rhs,
+        lambda _, b: _solve_rows(lower, b.T, transpose).T,
+        lambda _, b: _solve_rows(lower, b.T, not transpose).T,
+    )
+
+
 def _solve_rows(
-    lower: Float[Array, "n n"], rows: Float[Array, "k n"], transpose: bool
+    lower: Square, rows: Float[Array, "k n"], transpose: bool
 ) -> Float[Array, "k n"]:
-    """The transposed system, which is the faster way round for many columns."""
-    n = len(lower)
-    if n <= LARGE or not _products_beat_lapack():
-        return lax.linalg.triangular_solve(
-            lower, rows, left_side=False, lower=True, transpose_a=not transpose
-        )
-    h = n // 2
+    """The transposed system, by halves where that turns most work into products."""
+    if min(rows.shape) <= LARGE or not _products_beat_lapack():
+        return lapack.solve_rows(lower, rows, transpose)
+    h = len(lower) // 2
     top, corner, bottom = lower[:h, :h], lower[h:, :h], lower[h:, h:]
     if transpose:
         right = _solve_rows(bottom, rows[:, h:], transpose)
@@ -117,14 +152,12 @@ def _solve_rows(
     return jnp.concatenate([left, right], axis=1)
 
 
-def solve_cholesky(
-    lower: Float[Array, "n n"], rhs: Float[Array, "n k"]
-) -> Float[Array, "n k"]:
+def solve_cholesky(lower: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
     """`(L Lᵀ)⁻¹ rhs`."""
     return solve_lower(lower, solve_lower(lower, rhs), transpose=True)
 
 
-def invert_cholesky(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def invert_cholesky(lower: Square) -> Square:
     """`(L Lᵀ)⁻¹` by blocks, in a third of the work of solving against the identity."""
     n = len(lower)
     if n <= LARGE:
@@ -138,30 +171,11 @@ def invert_cholesky(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return jnp.block([[top, -side], [-side.T, bottom]])
 
 
-def orthonormalize(
-    a: Float[Array, "m n"],
-) -> tuple[Float[Array, "m n"], Float[Array, "n n"]]:
-    """The thin QR factors of a matrix with independent columns."""
-    if a.shape[1] > SMALL:
-        q, r = jnp.linalg.qr(a)
-        return q, r
-    q = a[:, :0]
-    for j in range(a.shape[1]):
-        column = a[:, j : j + 1]
-        # One pass of Gram-Schmidt loses orthogonality; a second restores it.
-        for _ in range(2 if j else 0):
-            column -= jnp.sum(q * jnp.sum(q * column, axis=0), axis=1, keepdims=True)
-        q = jnp.concatenate([q, column / jnp.linalg.norm(column)], axis=1)
-    return q, jnp.triu(matmul(q.T, a))
-
-
-def triangular_solve_norm(
-    lower: Float[Array, "n n"], rhs: Float[Array, "n n"]
-) -> Float[Array, ""]:
+def triangular_solve_norm(lower: Square, rhs: Square) -> Float[Array, ""]:
     """`‖L⁻¹ rhs‖²` for a lower triangular `rhs`, skipping its zeros."""
     n = len(lower)
     width = max(LARGE, -(-n // 6))
-    total = jnp.zeros((), lower.dtype)
+    norm = jnp.zeros((), lower.dtype)
     for j in range(0, n, width):
-        total += jnp.sum(solve_lower(lower[j:, j:], rhs[j:, j : j + width]) ** 2)
-    return total
+        norm += jnp.sum(solve_lower(lower[j:, j:], rhs[j:, j : j + width]) ** 2)
+    return norm

@@ -122,6 +122,21 @@ def log_quadratic_forms(
     return total * length**2, end.definite & ~end.active
 
 
+def seems_definite(matmul: Matmul, start: Float[Array, "n 1"]) -> Bool[Array, ""]:
+    """Whether a few products find no direction of negative curvature.
+
+    They find any eigenvalue that lies well apart from the rest.
+    """
+    shift = jnp.zeros(1, start.dtype)
+
+    def step(_: Array, state: _Recurrence) -> _Recurrence:
+        new = _advance(matmul, shift, state)
+        # Once the space is exhausted, the next vector is only round-off.
+        return new._replace(active=new.active & (new.beta > 1e-4 * new.pivot[0]))
+
+    return lax.fori_loop(0, 16, step, _start(_normalise(start)[0], shift)).definite[0]
+
+
 def root_product(
     matmul: Matmul, z: Float[Array, "n k"], *, tolerance: float, max_steps: int
 ) -> tuple[Float[Array, "n k"], Bool[Array, " k"]]:

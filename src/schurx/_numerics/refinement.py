@@ -1,17 +1,11 @@
-"""What structured factorisations share: refinement, a test of definiteness, jitter."""
+"""Iterative refinement, which makes an approximate inverse as good as a factor."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from .cg import Matmul
-from .roundoff import epsilon, leeway, probe
-
-T = TypeVar("T")
+from .roundoff import arithmetic_epsilon, probe
 
 _MAX_STEPS = 30
 # In roundings: the backward error that ends refinement, and the most that is accepted.
@@ -31,7 +25,7 @@ def refined_solve(
     A column is NaN unless its backward error `|b − Ax| / (|A| |x| + |b|)` comes near
     round-off, which is what a Cholesky solve would give.
     """
-    eps, norm = epsilon(B.dtype), lax.stop_gradient(norm)
+    eps, norm = arithmetic_epsilon(B.dtype), lax.stop_gradient(norm)
 
     def largest(X: Array) -> Array:
         return jnp.max(jnp.abs(X), 0, initial=0)
@@ -68,35 +62,3 @@ def norm_estimate(matmul: Matmul, n: int, dtype: jnp.dtype) -> Float[Array, ""]:
         return product / jnp.where(growth == 0, 1, growth), growth
 
     return lax.scan(step, probe(n, dtype), length=3)[1][-1]
-
-
-def clears_round_off(solve: Matmul, magnitude: Float[Array, " n"]) -> Bool[Array, ""]:
-    """Whether the matrix exceeds four roundings of `diag(magnitude)`.
-
-    One step of inverse iteration estimates the least eigenvalue.
-    """
-    unit, start = jnp.sqrt(magnitude)[:, None], probe(len(magnitude), magnitude.dtype)
-    iterate = unit * solve(unit * start)
-    return jnp.sum(iterate * (start - 4 * epsilon(magnitude.dtype) * iterate)) >= 0
-
-
-def least_jitter(
-    attempt: Callable[[Array], tuple[T, Bool[Array, ""]]], first: Float[Array, ""]
-) -> tuple[T, Float[Array, ""], Bool[Array, ""]]:
-    """Try a factorisation with no jitter, then relative levels from `first` upward.
-
-    Returns the last attempt, its level, and whether it succeeded.
-    """
-    limit = leeway(first.dtype)
-
-    def again(state: tuple) -> tuple:
-        level = state[1]
-        level = jnp.where(
-            level < 0, 0, jnp.minimum(jnp.maximum(8 * level, first), limit)
-        )
-        result, found = attempt(level)
-        return result, level, found
-
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, first)[0])
-    start = blank, jnp.full_like(first, -1), jnp.array(False)
-    return lax.while_loop(lambda state: ~state[2] & (state[1] < limit), again, start)

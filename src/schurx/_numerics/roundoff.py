@@ -1,13 +1,41 @@
 """What counts as round-off. Every tolerance is relative, so units do not matter."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from . import effort
 
 
 def epsilon(dtype: DTypeLike) -> float:
+    """One rounding of the input, which may be narrower than the working `dtype`."""
+    return arithmetic_epsilon(effort.input_dtype(dtype))
+
+
+def arithmetic_epsilon(dtype: DTypeLike) -> float:
+    """One rounding of an operation."""
     return float(jnp.finfo(dtype).eps)
+
+
+def margin(dtype: DTypeLike, terms: int = 1) -> float:
+    """The share of its terms that a difference needs for half its digits to be right.
+
+    Errors grow as the root of the number of terms, up to a cap that float32 reaches.
+    """
+    eps = arithmetic_epsilon(dtype)
+    return min(max(eps**0.5, 512 * eps * terms**0.5), 0.02)
+
+
+def least_eigenvalue(dtype: DTypeLike, n: int, refinable: bool = False) -> float:
+    """What the least eigenvalue of a correlation matrix must exceed to be used.
+
+    Below four roundings the matrix is singular. A provisional attempt asks for more.
+    """
+    if effort.is_provisional(dtype, refinable):
+        return margin(dtype, n)
+    return 4 * epsilon(dtype)
 
 
 def leeway(dtype: DTypeLike) -> float:
@@ -34,6 +62,11 @@ def positive_or_one(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The root of `max(x, 0)`, with a zero derivative at zero. NaN stays NaN."""
     return jnp.where(x > 0, jnp.sqrt(positive_or_one(x)), 0 * x)
+
+
+def white_noise(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Standard normal numbers, which are the same in every attempt of a call."""
+    return jax.random.normal(key, shape, effort.input_dtype(dtype)).astype(dtype)
 
 
 def probe(n: int, dtype: DTypeLike) -> Float[Array, "n 1"]:
@@ -72,44 +105,58 @@ def seems_symmetric(
     return jnp.all(jnp.abs(gap) <= max(leeway(matrix.dtype), rounding) * unit)
 
 
-def is_consistent(
-    misfit: Float[Array, " m"],
-    residual: Float[Array, " m"],
-    size: Float[Array, " m"],
-    magnitude: Float[Array, " m"],
-    jitter: Float[Array, ""] | float,
-) -> Bool[Array, ""]:
-    """Whether the part of the data that a singular covariance cannot fit is round-off.
+def raised_to(values: Array, floor: Array | float) -> Array:
+    """At least `floor`, with the derivative of the value that rounding took lower."""
+    return values + jax.lax.stop_gradient(jnp.maximum(floor - values, 0))
 
-    Data from the distribution leave about the root of the relative jitter. `size` is
-    the size of the numbers that were subtracted to give the residual.
+
+def nudge(values: Array) -> Float[Array, ""]:
+    """How far to move `values` off zero, as a share of their natural scale.
+
+    A formula in `1 / value` reaches zero only as a special case, whose derivative is
+    missing. So this is 0 unless `values` are being differentiated, and then it balances
+    the bias of moving them against the cancellation in a derivative of that order.
     """
-    unit = jnp.sqrt(positive_or_one(magnitude))
-    root = jnp.sqrt(jitter)
-    # float64 can afford a wide margin. In float32 it would let real noise through.
-    share = jnp.minimum(jnp.clip(0.003, 3 * root, 100 * root), 0.03)
-    # An offset in the data must not excuse a misfit that is large beside the prior.
-    ceiling = 0.03 * unit + 1e-5 * jnp.abs(residual)
-    allowed = jnp.minimum(share * jnp.abs(residual), ceiling)
-    allowed += 64 * epsilon(residual.dtype) * size
-    worst = jnp.max(jnp.abs(misfit) / unit, initial=0)
-    return worst <= jnp.max(allowed / unit, initial=0)
+    order = _order_of_derivative(values)
+    return jnp.where(
+        order > 0, arithmetic_epsilon(values.dtype) ** (1 / (1 + order)), 0
+    )
+
+
+@jax.custom_jvp
+def _order_of_derivative(values: Array) -> Float[Array, ""]:
+    return jnp.zeros((), values.dtype)
+
+
+@_order_of_derivative.defjvp
+def _one_order_more(primals: tuple, _: tuple) -> tuple[Array, Array]:
+    order = _order_of_derivative(*primals) + 1
+    return order, jnp.zeros_like(order)
+
+
+def is_differentiated(tree: object) -> Bool[Array, ""]:
+    """Whether a derivative passes through any of these arrays. It is a constant."""
+    return sum(map(_order_of_derivative, jax.tree.leaves(tree)), jnp.zeros(())) > 0
 
 
 def log_gap(excess: Array, ratio: Array) -> Array:
     """`excess − log(ratio)` for `ratio = 1 + excess`, accurate at every size."""
-    near = jnp.abs(excess) < epsilon(excess.dtype) ** 0.2
+    near = jnp.abs(excess) < arithmetic_epsilon(excess.dtype) ** 0.2
     x = jnp.where(near, excess, 0)
     series = x**2 * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5 - x / 6))))
     return jnp.where(near, series, excess - jnp.log(ratio))
 
 
 def magnitude_of(variances: Float[Array, " n"]) -> Float[Array, " n"]:
-    """The magnitude of variances of unknown history: each is its own, if positive.
+    """The magnitude of variances of unknown history.
 
-    A zero borrows the least of the others. A negative one can only be round-off from
-    the largest.
+    Each is its own, but a negative one can only be round-off from the largest.
     """
-    least = jnp.min(jnp.where(variances > 0, variances, jnp.inf), initial=jnp.inf)
-    borrowed = jnp.where(variances == 0, least, noise_floor(variances))
-    return jnp.where(variances > 0, variances, jnp.where(least < jnp.inf, borrowed, 0))
+    round_off = jnp.where(jnp.any(variances > 0), noise_floor(variances), 0)
+    return jnp.where(variances < 0, round_off, variances)
+
+
+def units_of(magnitude: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Magnitudes that can be divided by. A zero borrows the least of the others."""
+    least = jnp.min(jnp.where(magnitude > 0, magnitude, jnp.inf), initial=jnp.inf)
+    return jnp.where(magnitude > 0, magnitude, jnp.where(least < jnp.inf, least, 1))

@@ -1,6 +1,8 @@
 """The few places where XLA's partitioner needs a hint to keep rows on their devices."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +32,27 @@ def replicated(array: Array) -> Array:
         return array
     mesh = jax.typeof(array).sharding.mesh
     return lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
+
+
+def on_each_device(loop: Callable, batched: Sequence[bool], *arrays: Array) -> Any:
+    """Run a loop over a batch on each device's share. XLA would gather the batch."""
+    stack = max(
+        (array for array, flag in zip(arrays, batched, strict=True) if flag),
+        key=device_count,
+    )
+    devices = device_count(stack)
+    if devices == 1 or len(stack) % devices:
+        return loop(*arrays)
+    mesh = jax.typeof(stack).sharding.mesh
+    rows = PartitionSpec(mesh.auto_axes)
+    return jax.shard_map(
+        loop,
+        mesh=mesh,
+        in_specs=tuple(rows if flag else PartitionSpec() for flag in batched),
+        out_specs=rows,
+        axis_names=set(mesh.auto_axes),
+        check_vma=False,
+    )(*arrays)
 
 
 def pad_rows(array: Array, length: int, fill: Array | float) -> Array:

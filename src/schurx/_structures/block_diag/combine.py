@@ -4,22 +4,20 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
 from ..._core import rules
-from ..._core.algebra import Picker, add, congruence, multiply, scale
-from ..._core.evidence import Evidence, Update
+from ..._core.algebra import Picker, add, congruence, guarded, multiply
+from ..._core.diagonal import Diagonal
 from ..._core.factor import Scalar, Vector
+from ..._core.inverse import Inverse
 from ..._core.operator import Operator
+from ..._core.refusal import guard_of
 from ..._core.restriction import Masked
-from ..._core.selection import Mask, Selection
-from ..diagonal import Diagonal
-from ..factorized import Factorized
-from ..inverse import Inverse
-from ..kronecker import Kronecker
-from ..posterior import Posterior, update_by_mask
+from ..._core.rows import Rows
+from ..._gaussian.evidence import Evidence, Update
+from ..._gaussian.update import update
 from .layout import Layout
-from .operator import BlockDiag, each, guard_of, split_mask, summed
+from .operator import BlockDiag, each, split_mask, summed
 
 Batches = Sequence[Operator]
 
@@ -45,25 +43,11 @@ def _(operator: Diagonal, layout: Layout) -> Batches:
 
 
 @blocks_of.register
-def _(operator: Kronecker, layout: Layout) -> Batches | None:
-    first, *rest = operator.factors
-    if not isinstance(first, Diagonal) or layout.runs != ((0, first.size),) or not rest:
-        return None
-    block = rest[0] if len(rest) == 1 else Kronecker(*rest)
-    return each(lambda value: scale(block, value), [first.diagonal()])
-
-
-@blocks_of.register
-def _(operator: Factorized, layout: Layout) -> Batches | None:
-    return blocks_of(operator.parent, layout)
-
-
-@blocks_of.register
 def _(operator: Inverse, layout: Layout) -> Batches | None:
     blocks = square_blocks_of(operator.precision, layout)
     if blocks is None or operator.free is not None:
         return None
-    return each(lambda B: Inverse(B, None, operator.declared), blocks)
+    return each(lambda B: operator.replace(precision=B), blocks)
 
 
 @blocks_of.register
@@ -103,31 +87,21 @@ def _transform(transform: BlockDiag, cov: Operator) -> Operator | None:
     return None if blocks is None else transform.mapped(congruence, blocks)
 
 
-@rules.congruences.register(Diagonal | Kronecker, BlockDiag)
-def _transform_blocks(transform: Operator, cov: BlockDiag) -> Operator | None:
+@rules.congruences.register(Diagonal, BlockDiag)
+def transform_blocks(transform: Operator, cov: BlockDiag) -> Operator | None:
     pulled = blocks_of(transform.transpose(), cov.rows) if cov.square_blocks else None
     if pulled is None:
         return None
     return cov.mapped(lambda B, J: congruence(J.transpose(), B), pulled)
 
 
-@rules.congruences.register(Kronecker, Operator, priority=-1)
-def _transform_by_copies(transform: Kronecker, cov: Operator) -> Operator | None:
-    """`I ⊗ H` is the same map on each block."""
-    count = transform.sides[0]
-    blocks = blocks_of(transform, Layout(((0, count),), (transform.shape[0] // count,)))
-    if blocks is None:
-        return None
-    like = BlockDiag(jnp.zeros((count, 0, 0), transform.dtype))
-    return _transform(like.holding(blocks), cov)
-
-
 def _split_evidence(evidence: Evidence, prior: BlockDiag) -> list[Evidence] | None:
     """The evidence on each block, if no reading and no noise spans two blocks."""
-    picked, layout = evidence.selection, prior.rows
+    evidence = evidence.by_variable() or evidence
+    picked, layout = evidence.rows, prior.rows
     designs: Batches | None
     if picked is not None and picked.index is None:
-        designs = [Picker(Selection(None, size), prior.dtype) for size in layout.sizes]
+        designs = [Picker(Rows(size), prior.dtype) for size in layout.sizes]
     else:
         pulled = blocks_of(evidence.design.transpose(), layout)
         designs = pulled and each(lambda H: H.transpose(), pulled)
@@ -142,20 +116,9 @@ def _split_evidence(evidence: Evidence, prior: BlockDiag) -> list[Evidence] | No
     )
     if noises is None:
         return None
-    masks = absent if evidence.mask is None else split_mask(evidence.mask, rows)
+    masks = split_mask(evidence.mask, rows)
     data = rows.split(evidence.residual), rows.split(evidence.size)
     return list(map(Evidence, designs, *data, noises, masks))
-
-
-def _block_posterior(prior: Operator, evidence: Evidence) -> tuple[Vector, Operator]:
-    shift, cov = rules.updates(prior, evidence).posterior()
-    if isinstance(cov, Posterior) and evidence.noise is None and evidence.selection:
-        # What was seen exactly has no variance, not just none beyond round-off.
-        return shift, Masked(cov, Mask(~evidence.seen), 0.0)
-    return shift, cov
-
-
-rules.updates.register(BlockDiag, priority=12)(update_by_mask)
 
 
 @rules.updates.register(BlockDiag, priority=10)
@@ -165,16 +128,16 @@ def _update(prior: BlockDiag, evidence: Evidence) -> Update | None:
         return None
 
     def posterior() -> tuple[Vector, Operator]:
-        shifts, covs = zip(*each(_block_posterior, prior.batches, parts), strict=True)
+        found = each(lambda *block: update(*block).posterior(), prior.batches, parts)
+        shifts, covs = zip(*found, strict=True)
         shift = prior.rows.join(shifts)
         valid = guard_of(shift)
-        return valid * shift, scale(prior.holding(covs), valid)
+        return valid * shift, guarded(prior.holding(covs), valid)
 
     def log_evidence() -> Scalar:
-        terms = each(
-            lambda *block: rules.updates(*block).log_evidence(), prior.batches, parts
+        return summed(
+            each(lambda *block: update(*block).log_evidence(), prior.batches, parts)
         )
-        return summed(terms)
 
     return Update(posterior, log_evidence)
 

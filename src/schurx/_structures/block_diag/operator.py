@@ -1,7 +1,6 @@
 """The block-diagonal operator, whose like blocks are stacked and run under `vmap`."""
 
 import itertools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..._core.algebra import scale
+from ..._core import general
+from ..._core.algebra import guarded, scale
+from ..._core.checked import checked
+from ..._core.dense import Dense
 from ..._core.factor import (
     Columns,
     Factor,
@@ -27,11 +29,10 @@ from ..._core.inputs import (
     is_operator,
     real_array,
 )
-from ..._core.operator import Operator
-from ..._core.refusal import is_traced
+from ..._core.operator import Operator, for_each_member
+from ..._core.refusal import Guard, guard_of, is_traced
 from ..._core.restriction import masked
-from ..._core.selection import Mask, Selection
-from ..dense import Dense
+from ..._core.rows import Rows
 from .layout import Layout, Runs
 
 
@@ -57,7 +58,7 @@ def _as_batch(
         )
     if not is_operator(block) and real_array(block, name).ndim == 3:
         stack = as_array(block, name, dtype)
-        return Dense(stack), len(stack)
+        return jax.vmap(Dense)(stack), len(stack)
     return as_operator(block, name, dtype), None
 
 
@@ -127,7 +128,7 @@ class BlockDiag(Operator):
 
     def holding(self, batches: Sequence[Operator]) -> "BlockDiag":
         """Other blocks in the same places."""
-        return eqx.tree_at(lambda old: old.batches, self, tuple(batches))
+        return self.replace(batches=tuple(batches))
 
     def mapped(
         self, function: Callable[..., Operator], *others: Sequence
@@ -186,16 +187,28 @@ class BlockDiag(Operator):
         return self.mapped(lambda B: scale(B, scalar))
 
     def promised(self) -> Operator:
-        return self.mapped(lambda B: B.promised()) if self.square_blocks else self
+        return self.mapped(general.promise) if self.square_blocks else self
 
-    def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
+    def _guarded(self, valid: Guard) -> Operator:
+        return self.mapped(lambda B: guarded(B, valid))
+
+    @for_each_member
+    @checked
+    def as_matrix(self) -> Float[Array, "m n"]:
+        formed = self.mapped(lambda B: Dense(B.as_matrix()))
+        matrix = formed.block(*map(Rows, self.shape))
+        return guard_of(matrix) * matrix
+
+    def verify(self, need: Need, rows: Rows) -> Guard:
         if not self.square_blocks:
-            return super().verify_symmetric()
-        return guard_of(
-            summed(each(lambda B: jnp.asarray(B.verify_symmetric()), self.batches))
+            return super().verify(need, rows)
+        masks = split_mask(rows.mask(), self.rows)
+        guards = each(
+            lambda B, own: jnp.asarray(B.verify(need, own)), self.batches, masks
         )
+        return guard_of(summed(guards))
 
-    def masked(self, mask: Mask) -> Operator | None:
+    def masked(self, mask: Rows) -> Operator | None:
         if not self.square_blocks:
             return None
         return self.mapped(masked, split_mask(mask, self.rows))
@@ -203,7 +216,11 @@ class BlockDiag(Operator):
     def factor(self, need: Need) -> Factor:
         if not self.square_blocks:
             return super().factor(need)
-        return BlockFactor(each(lambda B: B.factor(need), self.batches), self.rows)
+        return BlockFactor(
+            each(lambda B: general.factor_of(B, need), self.batches),
+            self.rows,
+            self.dtype,
+        )
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         if not self.square_blocks:
@@ -222,12 +239,16 @@ class BlockDiag(Operator):
         )
 
 
-def split_mask(mask: Mask, layout: Layout) -> list[Mask]:
-    most = mask.most_gaps
-    return [
-        Mask(keep, None if most is None else min(most, keep.shape[1]))
-        for keep in layout.split(mask.keep)
-    ]
+def split_mask(mask: Rows, layout: Layout) -> list[Rows]:
+    """The mask of each block, in batches."""
+    if mask.keep is None:
+        return list(map(Rows, layout.sizes))
+
+    def part(keep: Array, size: int) -> Rows:
+        gaps, kept = (x and min(x, size) for x in (mask.most_gaps, mask.most_kept))
+        return Rows(size, None, keep, most_gaps=gaps, most_kept=kept)
+
+    return list(map(part, layout.split(mask.keep), layout.sizes))
 
 
 def _keys(key: PRNGKeyArray, layout: Layout) -> list[PRNGKeyArray]:
@@ -237,19 +258,14 @@ def _keys(key: PRNGKeyArray, layout: Layout) -> list[PRNGKeyArray]:
     ]
 
 
-def guard_of(values: Array, axis: int | None = None) -> Array:
-    """NaN if any value is, and otherwise 1: one bad block spoils the others."""
-    return jnp.where(jnp.any(jnp.isnan(values), axis), math.nan, 1.0)
-
-
 class BlockFactor(Factor):
     batches: tuple[Factor, ...]
     layout: Layout = eqx.field(static=True)
+    dtype: np.dtype = eqx.field(static=True)
 
     @property
     def diagonal_like(self) -> jax.ShapeDtypeStruct:
-        dtype = jax.tree.leaves(eqx.filter(self, eqx.is_inexact_array))[0].dtype
-        return jax.ShapeDtypeStruct((self.layout.size,), dtype)
+        return jax.ShapeDtypeStruct((self.layout.size,), self.dtype)
 
     def _each(self, function: Callable, *arrays: Array) -> tuple:
         return each(function, self.batches, *map(self.layout.split, arrays))
@@ -275,11 +291,9 @@ class BlockFactor(Factor):
         draws = each(lambda F, k: F.draw_inverse(k, count), self.batches, keys)
         return None if any(part is None for part in draws) else self.layout.join(draws)
 
-    def verify_fit(self, rhs: Vector, solution: Vector, size: Vector) -> Scalar:
-        fits = self._each(
-            lambda F, *data: jnp.asarray(F.verify_fit(*data)), rhs, solution, size
-        )
-        return guard_of(summed(fits))
+    def added_jitter(self) -> Vector:
+        def jitter(factor: Factor) -> Vector:
+            added = factor.added_jitter()
+            return jnp.zeros_like(factor.diagonal_like) if added is None else added
 
-    def definite(self) -> Factor:
-        return BlockFactor(self._each(lambda F: F.definite()), self.layout)
+        return self.layout.join(self._each(jitter))

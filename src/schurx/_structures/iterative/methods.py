@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from ..._core.factor import Columns, Vector, implicit_solve
 from ..._core.operator import Operator
+from ..._numerics import effort
 from ..._numerics.batching import CHUNK_ENTRIES, map_chunks
 from ..._numerics.cg import Matmul, conjugate_gradients
 from ..._numerics.lanczos import (
@@ -18,7 +19,7 @@ from ..._numerics.lanczos import (
     log_quadratic_forms,
     root_product,
 )
-from ..._numerics.preconditioner import Whitener
+from .preconditioner import Whitener
 
 
 class Stopping(NamedTuple):
@@ -33,9 +34,12 @@ class Stopping(NamedTuple):
     def of(cls, dtype: np.dtype, rtol: float | None, max_steps: int) -> "Stopping":
         if rtol is not None:
             return cls(rtol, rtol, rtol, max_steps)
-        if dtype == np.float64:
+        if effort.input_dtype(dtype) == np.float64:
             return cls(1e-10, 1e-6, 1e-5, max_steps)
-        return cls(1e-5, 5e-3, 1e-4, max_steps)
+        if effort.is_provisional(dtype):
+            return cls(1e-5, 1e-4, 1e-4, max_steps)
+        # A function that computes in float32 can stop a float64 iteration early too.
+        return cls(1e-7 if effort.is_careful() else 1e-5, 5e-3, 1e-4, max_steps)
 
 
 def _iterate(

@@ -9,17 +9,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key, PRNGKeyArray
 
+from ..._core import general
 from ..._core.algebra import Sum, scale
-from ..._core.dense_factor import symmetric_factor
+from ..._core.diagonal import Diagonal
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector
 from ..._core.inputs import MatrixLike, as_covariance
 from ..._core.operator import Operator, Wrapper
+from ..._core.refusal import Guard
 from ..._core.restriction import masked, submatrix
-from ..._core.selection import Mask, Selection
+from ..._core.rows import Rows
+from ..._numerics import sizes
 from ..._numerics.roundoff import epsilon
 from ..._numerics.sharding import device_count
-from ..diagonal import Diagonal
-from .entries import has_cheap_diagonal, rough_diagonal
+from .entries import has_cheap_diagonal, rough_diagonal, sampled_rows
 from .factor import IterativeFactor, converged, jitter_for, probe_keys
 from .methods import Stopping
 
@@ -38,7 +40,7 @@ class Iterative(Wrapper):
         key: Allows estimates: of the log-determinant, its derivatives, and more than
             `probes` variances at once. See `standard_error`.
         rtol: The relative residual that a solve must reach. The default aims for
-            1e-10 (1e-5 in float32), and takes up to 1e-6 (5e-3) if round-off stops it.
+            1e-10 (1e-5 in float32), and takes up to 1e-6 (1e-4) if round-off stops it.
         max_steps: The most products that one iteration may take.
         rank: Columns in the pivoted-Cholesky preconditioner, which takes O(n rank²)
             time and O(n rank) memory. The default grows with n, from 256 to 1024, and
@@ -88,7 +90,7 @@ class Iterative(Wrapper):
         return self.over(as_covariance(A, "A"))
 
     def over(self, parent: Operator) -> "Iterative":
-        return eqx.tree_at(lambda each: each.parent, self, bare(parent))
+        return self.replace(parent=bare(parent))
 
     def standard_error(self, function: Callable[["Iterative"], T]) -> T:
         """The standard error of the estimate `function(self)`, in its shape.
@@ -107,7 +109,7 @@ class Iterative(Wrapper):
         keys = probe_keys(self.keys, "A result with a standard error")
 
         def alone(key: Array) -> T:
-            return function(eqx.tree_at(lambda each: each.keys, self, key[None]))
+            return function(self.replace(keys=key[None]))
 
         def error(samples: Array) -> Array:
             spread = jnp.std(converged(samples) - samples[0], axis=0, ddof=1)
@@ -133,17 +135,32 @@ class Iterative(Wrapper):
             return self.parent.magnitude()
         return jnp.abs(rough_diagonal(self.parent))
 
-    def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         return self.parent.block(rows, columns)
 
-    def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
-        return self.parent.verify_symmetric(rows)
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        """With no factorisation. The iteration also refuses any negative curvature."""
 
-    def submatrix(self, rows: Selection, columns: Selection) -> Operator:
+        def semidefinite() -> Array:
+            if sizes.is_small(len(rows)):
+                return general.block_is_semidefinite(self, rows)
+            if sizes.fits_in_reserve(*self.shape) or not self._has_cheap_diagonal():
+                return general.seems_semidefinite(self, rows)
+            # Here a few more products would cost as much as the solve.
+            some = sampled_rows(len(rows), 256)
+            kept = Rows(len(some), None, some.take(rows.flags()))
+            return general.block_is_semidefinite(
+                self, some.within(rows.listed()).keeping(kept)
+            )
+
+        symmetric = self.parent.verify(Need.SYMMETRIC, rows)
+        return symmetric * general.verdict(need, True, semidefinite)
+
+    def submatrix(self, rows: Rows, columns: Rows) -> Operator:
         part = submatrix(self.parent, rows, columns)
         return self.over(part) if rows is columns else part
 
-    def masked(self, mask: Mask) -> Operator:
+    def masked(self, mask: Rows) -> Operator:
         return self.over(masked(self.parent, mask))
 
     def scaled(self, scalar: Scalar) -> Operator:
@@ -169,20 +186,19 @@ class Iterative(Wrapper):
         n = self.shape[0]
         if self._rank() == n:
             # The preconditioner would be a whole Cholesky factor, and that is a root.
-            matrix, magnitude = self.densified(), self.magnitude()
-            return symmetric_factor(matrix, magnitude, Need.SEMIDEFINITE).draw(
-                key, count
-            )
+            return general.dense_root(self).draw(key, count)
         # Eigenvalues under the default residual are not worth resolving.
         default = Stopping.of(self.dtype, None, self.max_steps)
         least = max(default.rtol, 4 * epsilon(self.dtype) * n**0.5)
         jitter, whitener = jitter_for(self.parent, self._rank(), least)
         total = Sum(self.parent, Diagonal(jitter))
-        valid = jnp.asarray(self.verify_symmetric(), self.dtype)
-        factor = IterativeFactor(
-            total, whitener, jitter, None, valid, self.probes, self._stopping()
-        )
-        return factor.coloured(jax.random.normal(key, (n, count), self.dtype))
+        valid = jnp.asarray(general.verified(self, Need.SYMMETRIC), self.dtype)
+        settings = None, self.probes, self._stopping()
+        factor = IterativeFactor(jitter, valid, total, whitener, *settings)
+        return factor.coloured(factor.white(key, count))
+
+    def _noise(self) -> Vector:
+        return self.parent._noise()
 
     def plan(self) -> str:
         logdet = "refused without a key" if self.keys is None else "estimated"

@@ -4,18 +4,19 @@ import functools
 import math
 
 import jax.numpy as jnp
-from jax import lax
 
 from ..._core import rules
 from ..._core.algebra import add, congruence, multiply, scale
-from ..._core.evidence import Evidence, Update
+from ..._core.diagonal import Diagonal
 from ..._core.factor import Need, Scalar, Vector
+from ..._core.general import factor_of
+from ..._core.inverse import Inverse, invert
 from ..._core.operator import Operator
-from ..._numerics.kronecker import product, total
-from ..diagonal import Diagonal
-from ..factorized import unwrapped
-from ..gaps import GridPosterior, SchurFactor, grid_update
-from ..inverse import Inverse, invert
+from ..._gaussian.covariance_form import VarianceRequest
+from ..._numerics.dense import total
+from ..._numerics.roundoff import raised_to
+from ..grid import SchurFactor
+from .eigenbasis import product
 from .operator import Kronecker
 from .spectral import SpectralFactor, as_term, is_uniform
 from .sums import KroneckerSum, NoisyKronecker, Separable, as_kronecker, on_one_axis
@@ -23,10 +24,12 @@ from .sums import KroneckerSum, NoisyKronecker, Separable, as_kronecker, on_one_
 
 def _on_sides(operator: Operator, sides: tuple[int, ...]) -> Kronecker | None:
     """The operator as square Kronecker factors with these sides, if it is that."""
-    operator = unwrapped(operator)
     if isinstance(operator, Inverse) and operator.free is None:
         precision = _on_sides(operator.precision, sides)
-        return precision and Kronecker(*map(invert, precision.factors))
+        cov = precision and Kronecker(*map(invert, precision.factors))
+        return (
+            cov if cov is None or operator.gain is None else cov.scaled(operator.gain)
+        )  # type: ignore[return-value]
     if isinstance(operator, Kronecker):
         return operator if operator.heights == operator.sides == sides else None
     return as_kronecker(operator, sides) if is_uniform(operator) else None
@@ -86,48 +89,32 @@ def _transform(transform: Kronecker, cov: Operator) -> Operator | None:
     return matching and Kronecker(*map(congruence, transform.factors, matching.factors))
 
 
-class KroneckerPosterior(GridPosterior):
-    """The variances follow from the eigenbasis of the data's covariance `M`."""
-
-    def _all_variances(self) -> Vector | None:
-        factor, prior = self.innovation, self.prior
-        whole = factor.whole if isinstance(factor, SchurFactor) else factor
-        direct = not isinstance(self.design, Kronecker)
-        if direct and self.noise is None:
-            return super()._all_variances()
-        if not isinstance(whole, SpectralFactor):
-            return super()._all_variances() if direct else None
-        assert isinstance(prior, Kronecker)
-        gain = as_term(prior.factors)
-        if isinstance(self.design, Kronecker):
-            gain = tuple(
-                product(K, H.T)
-                for K, H in zip(gain, as_term(self.design.factors), strict=True)
-            )
-            variances = prior.diagonal() - whole.sandwich(gain, gain)
-        else:
-            # `K − K M⁻¹ K = K M⁻¹ N`, which subtracts nothing.
-            noise = self.noise and _on_sides(self.noise, prior.sides)
-            assert noise is not None
-            variances = whole.sandwich(gain, as_term(noise.factors))
-        if isinstance(factor, SchurFactor):
-            variances += factor.through_gaps(
-                lambda cells: whole.inverse_mixture(cells, gain)
-            )
-        return variances
-
-
-@rules.updates.register(Kronecker, priority=11)
-def _update(prior: Kronecker, evidence: Evidence) -> Update | None:
-    design, picked = evidence.design, evidence.selection
-    everywhere = picked is not None and picked.index is None
-    separable = isinstance(design, Kronecker) and design.sides == prior.sides
-    if not (prior.square_factors and (everywhere or separable)):
+@rules.variances.register(Kronecker, priority=1)
+def _variances(prior: Kronecker, request: VarianceRequest) -> Vector | None:
+    """They follow from the eigenbasis of the data's covariance `M`."""
+    form, variables = request
+    factor, design, noise = form.factor, form.design, form.evidence.noise
+    whole = factor.whole if isinstance(factor, SchurFactor) else factor
+    if not (prior.square_factors and isinstance(whole, SpectralFactor)):
         return None
-    sides = design.heights if isinstance(design, Kronecker) else prior.sides
-    if evidence.noise is not None and _on_sides(evidence.noise, sides) is None:
+    gain, rows = as_term(prior.factors), form.evidence.rows
+    if isinstance(design, Kronecker) and design.sides == prior.sides:
+        pairs = zip(gain, as_term(design.factors), strict=True)
+        gain = tuple(product(K, H.T) for K, H in pairs)
+        variances = prior.diagonal() - whole.sandwich(gain, gain)
+    elif rows is not None and rows.index is None and noise is not None:
+        # `K − K M⁻¹ K = K M⁻¹ N`, which subtracts nothing.
+        noise = _on_sides(noise, prior.sides)
+        if noise is None:
+            return None
+        variances = whole.sandwich(gain, as_term(noise.factors))
+    else:
         return None
-    return grid_update(prior, evidence, KroneckerPosterior)
+    if isinstance(factor, SchurFactor):
+        variances += factor.through_gaps(
+            lambda cells: whole.inverse_mixture(cells, gain)
+        )
+    return variables.take(variances)
 
 
 @rules.solve_traces.register(Kronecker, Kronecker)
@@ -142,7 +129,9 @@ def _spectral_trace(a: Separable, b: Kronecker | Separable) -> Scalar | None:
     terms = b.terms if isinstance(b, Separable) else (b,)
     if _on_sides(terms[0], a.sides) is None:
         return None
-    factor = a.whole_factor(Need.DEFINITE)
+    factor = factor_of(a, Need.DEFINITE)
+    if not isinstance(factor, SpectralFactor):
+        return None
     return total(factor.inverse_trace(as_term(term.factors)) for term in terms)
 
 
@@ -164,5 +153,4 @@ def _divergence(p: Kronecker, q: Kronecker) -> Scalar | None:
         excess = rules.solve_traces(second, first) / side - 1
         per_cell += rules.divergences(first, second) / side + growth * excess / 2
         growth += excess + growth * excess
-    value = p.shape[0] * jnp.asarray(per_cell)
-    return value - lax.stop_gradient(jnp.minimum(value, 0))
+    return raised_to(p.shape[0] * jnp.asarray(per_cell), 0)

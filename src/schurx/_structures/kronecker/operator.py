@@ -9,20 +9,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..._core import general
 from ..._core.algebra import scale
-from ..._core.dense_factor import symmetric_factor
+from ..._core.diagonal import Diagonal
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector
 from ..._core.inputs import MatrixLike, as_operator, common_dtype
-from ..._core.operator import Operator, for_each_member
-from ..._core.selection import Mask, Selection
-from ..._numerics.kronecker import outer, total
+from ..._core.operator import Operator
+from ..._core.refusal import Guard
+from ..._core.rows import Rows
+from ..._numerics import sizes
+from ..._numerics.dense import total
 from ..._numerics.roundoff import positive_or_one, safe_sqrt
-from ..diagonal import Diagonal
-from ..gaps import Grid, GridFactor
+from ..grid import Grid, GridFactor
+from .eigenbasis import outer
 from .spectral import as_term, is_uniform, spectral_factor
-
-# Past this side, a factor's own structure is worth more than its eigenbasis.
-_LONGEST_EIGENBASIS = 4096
 
 Step = Callable[[Columns], Columns]
 
@@ -38,10 +38,10 @@ def by_axes(steps: Sequence[Step], sides: Sequence[int], x: Columns) -> Columns:
     return x.reshape(count, math.prod(rest)).T
 
 
-def places(selection: Selection, sides: Sequence[int]) -> list[Selection]:
-    """The position of each selected cell along each axis."""
-    along = jnp.unravel_index(selection.indices(), tuple(sides))
-    return [Selection(i, side, False) for i, side in zip(along, sides, strict=True)]
+def places(cells: Rows, sides: Sequence[int]) -> list[Rows]:
+    """The position of each cell along each axis."""
+    along = jnp.unravel_index(cells.indices(), tuple(sides))
+    return [Rows(side, i, unique=False) for i, side in zip(along, sides, strict=True)]
 
 
 def as_factors(kind: type, factors: Sequence[MatrixLike]) -> tuple[Operator, ...]:
@@ -127,13 +127,12 @@ class Kronecker(Grid):
             return super().magnitude()
         return outer(factor.magnitude() for factor in self.factors).ravel()
 
-    def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
+        if rows.index is None and columns.index is None:
+            whole = (F.block(*map(Rows, F.shape)) for F in self.factors)
+            return functools.reduce(jnp.kron, whole)
         parts = self.factors, places(rows, self.heights), places(columns, self.sides)
         return functools.reduce(jnp.multiply, map(entries, *parts))
-
-    @for_each_member
-    def as_matrix(self) -> Float[Array, "m n"]:
-        return functools.reduce(jnp.kron, (F.as_matrix() for F in self.factors))
 
     def scaled(self, scalar: Scalar) -> Operator:
         return Kronecker(scale(self.factors[0], scalar), *self.factors[1:])
@@ -141,26 +140,34 @@ class Kronecker(Grid):
     def promised(self) -> Operator:
         if not self.square_factors:
             return self
-        return Kronecker(*(factor.promised() for factor in self.factors))
+        return Kronecker(*map(general.promise, self.factors))
 
-    def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
+    def verify(self, need: Need, rows: Rows) -> Guard:
         if not self.square_factors:
-            return super().verify_symmetric()
-        return math.prod(factor.verify_symmetric() for factor in self.factors)
+            return super().verify(need, rows)
+        if need is Need.SEMIDEFINITE and general.are_few(rows):
+            few = general.verdict(
+                need, True, lambda: general.block_is_semidefinite(self, rows)
+            )
+            return self.verify(Need.SYMMETRIC, rows) * few
+        return math.prod(general.verified(factor, need) for factor in self.factors)
 
-    def masked(self, mask: Mask) -> Operator | None:
+    def masked(self, mask: Rows) -> Operator | None:
         return super().masked(mask) if self.square_factors else None
 
     @property
     def _has_short_sides(self) -> bool:
-        long = (F for F in self.factors if F.shape[0] > _LONGEST_EIGENBASIS)
-        return all(map(is_uniform, long))
+        """Past this, a factor's own structure is worth more than its eigenbasis."""
+        return all(
+            is_uniform(F) or sizes.fits_in_reserve(*F.shape) for F in self.factors
+        )
 
     def _by_factors(self, need: Need) -> "KroneckerFactor":
-        factors = tuple(factor.factor(need) for factor in self.factors)
-        return KroneckerFactor(jnp.zeros(self.shape[0], self.dtype), factors)
+        factors = tuple(general.factor_of(factor, need) for factor in self.factors)
+        jitter = jnp.zeros(self.shape[0], self.dtype)
+        return KroneckerFactor(jitter, jnp.ones((), self.dtype), factors)
 
-    def whole_factor(self, need: Need, for_gaps: bool = False) -> GridFactor:
+    def whole_factor(self, need: Need) -> GridFactor:
         if not self._has_short_sides:
             return self._by_factors(Need.DEFINITE)
         term = as_term(self.factors)
@@ -168,18 +175,14 @@ class Kronecker(Grid):
             jnp.diag(positive_or_one(jnp.diagonal(F))) if F.ndim else jnp.ones_like(F)
             for F in lax.stop_gradient(term)
         )
-        valid = self.verify_symmetric()
-        return spectral_factor((term,), self.sides, metric, valid, need, for_gaps)
+        valid = general.verified(self, Need.SYMMETRIC)
+        return spectral_factor((term,), self.sides, metric, valid, need)
 
     def factor(self, need: Need) -> Factor:
         if not self.square_factors:
             return Operator.factor(self, need)
         # A jitter on each factor would multiply to far less than round-off.
-        return (
-            super().factor(need)
-            if need is Need.SEMIDEFINITE
-            else self._by_factors(need)
-        )
+        return self.whole_factor(need) if need.allows_jitter else self._by_factors(need)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         if not self.square_factors:
@@ -193,11 +196,11 @@ class Kronecker(Grid):
         return f"Kronecker product, one factorisation for each side ({methods})"
 
 
-def entries(factor: Operator, rows: Selection, columns: Selection) -> Array:
+def entries(factor: Operator, rows: Rows, columns: Rows) -> Array:
     """A block of one factor, whose indices repeat many times over on a large grid."""
     if math.prod(factor.shape) > len(rows) * len(columns):
         return factor.block(rows, columns)
-    return factor.as_matrix()[rows.indices()[:, None], columns.indices()]
+    return general.densified(factor)[rows.indices()[:, None], columns.indices()]
 
 
 def _draw_by_axes(
@@ -217,11 +220,12 @@ def _draw_by_axes(
         if axis == longest:
             return white
         if isinstance(factor, Diagonal):
-            return safe_sqrt(factor.factor(Need.SEMIDEFINITE).values)[:, None] * white
-        root = symmetric_factor(
-            factor.densified(), factor.magnitude(), Need.SEMIDEFINITE
-        )
-        return root.color(white)
+            return (
+                factor.factor(Need.SEMIDEFINITE).valid
+                * safe_sqrt(factor.diagonal())[:, None]
+                * white
+            )
+        return general.dense_root(factor).color(white)
 
     steps = [functools.partial(color, axis) for axis in range(len(sides))]
     return by_axes(steps, sides, draws.reshape(math.prod(sides), count))
@@ -231,19 +235,22 @@ class KroneckerFactor(GridFactor):
     factors: tuple[Factor, ...]
 
     @property
-    def magnitude(self) -> Vector:
-        return jnp.ones_like(self.jitter)
-
-    @property
     def _sides(self) -> list[int]:
         return [factor.diagonal_like.size for factor in self.factors]
 
     def solve(self, rhs: Columns) -> Columns:
-        return by_axes([factor.solve for factor in self.factors], self._sides, rhs)
+        return self.valid * by_axes(
+            [factor.solve for factor in self.factors], self._sides, rhs
+        )
 
     def logdet(self) -> Scalar:
         copies = (len(self.jitter) // side for side in self._sides)
-        return total(k * F.logdet() for k, F in zip(copies, self.factors, strict=True))
+        return self.valid * total(
+            k * F.logdet() for k, F in zip(copies, self.factors, strict=True)
+        )
 
     def inverse_diagonal(self) -> Vector:
-        return outer(factor.inverse_diagonal() for factor in self.factors).ravel()
+        return (
+            self.valid
+            * outer(factor.inverse_diagonal() for factor in self.factors).ravel()
+        )

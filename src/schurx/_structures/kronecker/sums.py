@@ -9,26 +9,32 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..._core import general
 from ..._core.algebra import add, scale
-from ..._core.factor import Columns, Need, Scalar, Vector
+from ..._core.diagonal import Diagonal
+from ..._core.factor import Columns, Factor, Need, Scalar, Vector
 from ..._core.inputs import MatrixLike
-from ..._core.operator import Operator, for_each_member
-from ..._core.selection import Mask, Selection
-from ..._numerics.kronecker import total
-from ..._numerics.kronecker_inverse import identity
+from ..._core.operator import Operator
+from ..._core.refusal import Guard
+from ..._core.restriction import Masked
+from ..._core.rows import Rows
+from ..._numerics import lapack, sizes
+from ..._numerics.batching import proven_or
+from ..._numerics.dense import total
 from ..._numerics.roundoff import epsilon
-from ..diagonal import Diagonal
-from ..gaps import Grid
-from ..gaps.operator import Uneven, has_few_gaps
+from ..grid import Grid
+from ..grid.operator import Uneven, gaps_plan
+from .inverse import identity
 from .operator import Kronecker, as_factors
-from .pinned import PinnedLattice
-from .spectral import SpectralFactor, as_term, spectral_factor
+from .pinned import factor_with_pins
+from .spectral import SpectralFactor, as_term, is_uniform, spectral_factor
 
 
 def on_one_axis(factor: Operator, axis: int, sides: tuple[int, ...]) -> Kronecker:
     """`I ⊗ … ⊗ factor ⊗ … ⊗ I`."""
     ones = [Diagonal(jnp.ones((), factor.dtype), side, True) for side in sides]
-    return Kronecker(*ones[:axis], factor, *ones[axis + 1 :])
+    # The constructor would open up a factor that is itself a product.
+    return Kronecker(*ones).replace(factors=(*ones[:axis], factor, *ones[axis + 1 :]))
 
 
 class Separable(Grid):
@@ -69,27 +75,42 @@ class Separable(Grid):
     def magnitude(self) -> Vector:
         return total(term.magnitude() for term in self.terms)
 
-    def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         return total(term.block(rows, columns) for term in self.terms)
 
-    @for_each_member
-    def as_matrix(self) -> Float[Array, "n n"]:
-        return total(term.as_matrix() for term in self.terms)
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        def semidefinite() -> Array:
+            if general.are_few(rows):
+                return general.block_is_semidefinite(self, rows)
+            by_parts = [general.holds(child, need) for child in self.children()]
+            return proven_or(
+                jnp.all(jnp.stack(by_parts)), lambda: general.has_factor(self)
+            )
 
-    def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
-        return math.prod(child.verify_symmetric() for child in self.children())
+        parts = (general.verified(child, Need.SYMMETRIC) for child in self.children())
+        return math.prod(parts) * general.verdict(need, True, semidefinite)
 
-    def whole_factor(self, need: Need, for_gaps: bool = False) -> SpectralFactor:
+    @property
+    def _is_crowded(self) -> bool:
+        """Whether two matrices on one axis leave no freedom to keep the identity so."""
+        axes = zip(*(term.factors for term in self.terms), strict=True)
+        return any(sum(not is_uniform(F) for F in axis) > 1 for axis in axes)
+
+    def factor(self, need: Need) -> Factor:
+        # A pair has no common basis if its sum is singular, or both are indefinite.
+        if self._is_crowded and general.turns_dense(self):
+            return Operator.factor(self, need)
+        return super().factor(need)
+
+    def whole_factor(self, need: Need) -> SpectralFactor:
         terms = tuple(as_term(term.factors) for term in self.terms)
-        # Two matrices on one axis leave no freedom to keep the identity diagonal.
-        crowded = any(
-            sum(F.ndim for F in axis) > 2 for axis in zip(*terms, strict=True)
-        )
-        metric = None if crowded else identity(terms[0])
-        valid = self.verify_symmetric()
-        return spectral_factor(terms, self.sides, metric, valid, need, for_gaps)
+        metric = None if self._is_crowded else identity(terms[0])
+        valid = general.verified(self, Need.SYMMETRIC)
+        return spectral_factor(terms, self.sides, metric, valid, need)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
+        if not self.semidefinite and general.turns_dense(self):
+            return general.dense_root(self).draw(key, count)  # A term is indefinite.
         # Independent draws of the terms need no eigenvectors, so they are smooth.
         keys = jax.random.split(key, len(self.terms))
         return total(
@@ -125,8 +146,8 @@ class NoisyKronecker(Separable):
     def scaled(self, scalar: Scalar) -> Operator:
         return add(scale(self.signal, scalar), scale(self.noise, scalar))
 
-    def promised(self) -> Operator:
-        return add(self.signal.promised(), self.noise)
+    def _noise(self) -> Vector:
+        return self.noise._noise()
 
 
 def as_kronecker(operator: Operator, sides: tuple[int, ...]) -> Kronecker:
@@ -178,16 +199,16 @@ class KroneckerSum(Separable):
     def scaled(self, scalar: Scalar) -> Operator:
         return KroneckerSum(*(scale(factor, scalar) for factor in self.factors))
 
-    def with_gaps(self, mask: Mask) -> Operator:
-        if has_few_gaps(mask):
-            return PinnedLattice(self, mask, 1.0)
+    def with_gaps(self, mask: Rows) -> Operator:
+        if sizes.has_few_gaps(mask.most_gaps):
+            return Masked(self, mask, 1.0, factor_with_pins, gaps_plan(self, mask))
         # Many pins make a precision well conditioned, so iterate on it directly.
         return Uneven(self, Diagonal(jnp.zeros(self.shape[0], self.dtype))).masked(mask)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         # Moving a multiple of the identity between factors leaves the sum as it is.
         spectra = [
-            jnp.linalg.eigvalsh(F) if F.ndim else F[None]
+            lapack.eigh(F)[0] if F.ndim else F[None]
             for F in lax.stop_gradient(as_term(self.factors))
         ]
         least = jnp.stack([values[0] for values in spectra])
@@ -198,4 +219,6 @@ class KroneckerSum(Separable):
             add(factor, Diagonal(shift, factor.shape[0]))
             for factor, shift in zip(self.factors, shifts, strict=True)
         )
-        return Separable.draw(KroneckerSum(*balanced), key, count)
+        return Separable.draw(
+            self.replace(factors=tuple(map(general.promise, balanced))), key, count
+        )

@@ -1,28 +1,27 @@
 """The rules that stay sparse: sums, products, congruences and traces."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..._core import rules
 from ..._core.algebra import add, congruence
-from ..._core.evidence import Evidence, Update
+from ..._core.dense import Dense
+from ..._core.diagonal import Diagonal
 from ..._core.factor import Need, Scalar, Vector
+from ..._core.general import factor_of, verified
 from ..._core.operator import Operator
-from ..._core.refusal import refuse_large_dense, require
+from ..._core.refusal import is_within_limit, refuse_large_dense, require
 from ..._core.restriction import masked
-from ..._core.selection import Selection
-from ..._numerics.supernodal.sweeps import take
-from ..dense import Dense
-from ..diagonal import Diagonal
-from ..inverse.combine import stiffened
-from ..inverse.operator import Inverse
-from ..posterior import posterior_of, update_in_data_space
-from .operator import Entries, Sparse, SparseBlock, opaque
+from ..._core.rows import Rows
+from ..._numerics import effort, sizes
+from ..._numerics.effort import Effort
+from .operator import Entries, Sparse, SparseBlock, SparseFactor, opaque
 from .pattern import gather, product, union
+from .supernodal.sweeps import take
 
 DIFFERENT_PINS = (
-    "The KL divergence between large conditionals needs both to pin the same nodes."
+    "The KL divergence between conditionals that pin different nodes takes a solve for "
+    "each node, whose results would pass the limit of 8 GiB."
 )
 
 
@@ -88,41 +87,28 @@ def _weighted_gram(transform: Sparse, cov: Diagonal) -> Operator:
     gram = Sparse(gram, mirrored=True)
     if not long.any():
         return gram
-    some = Selection(jnp.asarray(np.flatnonzero(long)), m)
+    some = Rows(m, jnp.asarray(np.flatnonzero(long)))
     refuse_large_dense((n, len(some)), cov.dtype, "A matrix with many long rows")
-    columns = Dense(transform.block(Selection(None, n), some))
+    columns = Dense(transform.block(Rows(n), some))
     return add(gram, congruence(columns, Diagonal(some.take(cov.diagonal()))))
 
 
-@rules.updates.register(Inverse, priority=21)
-def _constrain(prior: Inverse, evidence: Evidence) -> Update | None:
-    """Exact sparse constraints, which may be all that anchors a sparse precision."""
-    sparse = isinstance(prior.precision, Sparse) and isinstance(evidence.design, Sparse)
-    if not sparse or evidence.noise is not None:
-        return None
-
-    def posterior() -> tuple[Vector, Operator]:
-        first, cov = stiffened(prior, evidence)
-        second, cov = posterior_of(cov, evidence.after(first))
-        return first + second, cov
-
-    return Update(posterior, update_in_data_space(prior, evidence).log_evidence)
-
-
 @rules.solve_traces.register(Sparse, Sparse, priority=10)
-def _solve_trace(a: Sparse, b: Sparse) -> Scalar:
-    """The slope of `logdet(A + tB)`, which is one selected inversion."""
-
-    def logdet(t: Scalar) -> Scalar:
-        return _add(a, b.scaled(t)).factor(Need.DEFINITE).logdet()
-
-    return b.verify_symmetric() * jax.grad(logdet)(jnp.zeros((), a.dtype))
+def _solve_trace(a: Sparse, b: Sparse) -> Scalar | None:
+    """One selected inversion, if they share a pattern."""
+    if a.pattern != b.pattern:
+        return None  # The general rule finds it as a derivative.
+    factor = factor_of(a, Need.DEFINITE)
+    assert isinstance(factor, SparseFactor)
+    return verified(b, Need.SYMMETRIC) * jnp.sum(factor.inverse_entries() * b.values)
 
 
 @rules.solve_traces.register(SparseBlock, SparseBlock, priority=10)
 def _solve_trace_of_blocks(a: SparseBlock, b: SparseBlock) -> Scalar | None:
-    # Whether the blocks match is a traced value. Small ones need not: they go densely.
-    if a.shape[0] <= 2048 or a.rows.size != b.rows.size:
+    # Whether the blocks match is a traced value. If not, they go column by column.
+    if a.rows.size != b.rows.size or sizes.is_tiny(a.shape[0]):
+        return None
+    if is_within_limit(a.shape, a.dtype) and effort.reached(Effort.DENSE):
         return None
     valid = require(a.rows.indices() == b.rows.indices(), DIFFERENT_PINS)
     mask = a.rows.mask()

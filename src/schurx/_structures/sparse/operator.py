@@ -1,10 +1,8 @@
 """The sparse operator and its Cholesky factor."""
 
-import dataclasses
 from typing import Any, TypeVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -12,36 +10,35 @@ from jax import lax
 from jax.experimental import sparse as jsparse
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..._core import general
 from ..._core.factor import (
-    NOT_DEFINITE,
     Columns,
     Factor,
     Need,
+    RegularisedFactor,
     Scalar,
     Vector,
     implicit_solve,
+    regularise,
 )
 from ..._core.inputs import as_array, common_dtype, convert, expect_shape, real_array
 from ..._core.operator import Operator
-from ..._core.refusal import is_traced, require
-from ..._core.restriction import Submatrix
-from ..._core.selection import Mask, Selection
+from ..._core.refusal import Guard, is_traced, require
+from ..._core.restriction import Submatrix, masked
+from ..._core.rows import Rows
 from ..._numerics import roundoff
-from ..._numerics.supernodal import cholesky, sweeps
-from ..._numerics.supernodal.plan import Plan
-from ..._numerics.supernodal.sweeps import Panels, add_at, take
-from ..._numerics.supernodal.tree import Indices
+from ..._numerics.batching import proven_or
 from .pattern import Pattern, gather, mirror_of, plan_of, transposed
+from .supernodal import cholesky, sweeps
+from .supernodal.plan import Plan
+from .supernodal.sweeps import Panels, add_at, take
+from .supernodal.tree import Indices
 
 T = TypeVar("T")
 
-# A sparse covariance may be singular up to this size, where it is factorised densely.
-SINGULAR_SIZE = 2048
-
-NOT_FINITE = "The sparse matrix holds NaN or infinity."
 NOT_SYMMETRIC = (
-    "The sparse matrix is not symmetric, or it holds NaN or infinity. If it stores one "
-    "triangle only, add the other."
+    "The sparse {subject} is not symmetric. If it stores one triangle only, add the "
+    "other."
 )
 TRACED_PATTERN = (
     "`{}` is traced, but a sparsity pattern must be known before tracing. Close over "
@@ -89,7 +86,7 @@ class Sparse(Operator):
     values: Float[Array, " nnz"]
     pattern: Pattern = eqx.field(static=True)
     mirrored: bool = eqx.field(static=True)
-    """Whether it is symmetric by construction."""
+    """Whether it was symmetric by construction: a tag, which is still checked."""
 
     def __init__(self, matrix: Any, *, mirrored: bool = False):
         if not isinstance(matrix, Entries | Sparse):
@@ -113,9 +110,6 @@ class Sparse(Operator):
     def symmetric(self) -> bool:
         return self.mirrored
 
-    def is_batched(self) -> bool:
-        return self.values.ndim > 1
-
     @property
     def indices(self) -> tuple[Array, Array]:
         """The row and the column of each value."""
@@ -130,7 +124,7 @@ class Sparse(Operator):
 
     def transpose(self) -> "Sparse":
         if self.mirrored:
-            return self
+            return self.with_values(self._mirror())
         return Sparse(Entries.summed(*transposed(self.pattern), self.values))
 
     def diagonal(self) -> Vector:
@@ -145,8 +139,8 @@ class Sparse(Operator):
         index = opaque(self.pattern.diagonal)
         return self.with_values(add_at(self.values, index, diagonal))
 
-    def block(self, rows: Selection, columns: Selection) -> Float[Array, "r c"]:
-        def places(selection: Selection) -> Array:
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
+        def places(selection: Rows) -> Array:
             """For each variable, a place where it is selected, or one past the end."""
             count = len(selection)
             nowhere = jnp.full(selection.size, count)
@@ -160,45 +154,61 @@ class Sparse(Operator):
         block = block if rows.unique else block[rows.take(down)]
         return block if columns.unique else block[:, columns.take(across)]
 
-    def submatrix(self, rows: Selection, columns: Selection) -> Operator | None:
+    def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         return (
             SparseBlock(self, rows, None) if rows is columns and rows.unique else None
         )
 
-    def masked(self, mask: Mask) -> "Sparse":
-        (rows, cols), keep = self.indices, jnp.asarray(mask.keep)
+    def masked(self, mask: Rows) -> "Sparse":
+        (rows, cols), keep = self.indices, jnp.asarray(mask.flags())
         kept = take(keep, rows) & take(keep, cols)
         return self.with_values(jnp.where(kept, self.values, rows == cols))
 
     def scaled(self, scalar: Scalar) -> "Sparse":
         return self.with_values(scalar * self.values)
 
-    def verify_symmetric(self, rows: Selection | None = None) -> Scalar | float:
-        if self.mirrored:
-            return 1.0
-        i, j = self.indices
-        # An entry with no mirror image in the pattern is compared with zero.
-        mirror = self.values.at[opaque(mirror_of(self.pattern))].get(
-            mode="fill", fill_value=0
-        )
-        unit = jnp.sqrt(self.magnitude())
+    def _mirror(self) -> Float[Array, " nnz"]:
+        """Each entry's mirror image, or zero if the pattern has none."""
+        places = opaque(mirror_of(self.pattern))
+        return self.values.at[places].get(mode="fill", fill_value=0)
+
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        (i, j), unit = self.indices, jnp.sqrt(self.magnitude())
         size = jnp.maximum(take(unit, i) * take(unit, j), jnp.abs(self.values))
         bound = roundoff.asymmetry_leeway(self.dtype) * size
-        return require(jnp.abs(self.values - mirror) <= bound, NOT_SYMMETRIC)
+        valid = require(jnp.abs(self.values - self._mirror()) <= bound, NOT_SYMMETRIC)
+
+        def semidefinite() -> Array:
+            # Springs make a diagonal that dominates its rows, which is proof enough.
+            sums = add_at(jnp.zeros_like(unit), i, jnp.abs(self.values))
+            dominant = sums <= (2 + roundoff.leeway(self.dtype)) * self.diagonal()
+            part = masked(self, rows.mask())
+            return proven_or(jnp.all(dominant), lambda: general.has_factor(part))
+
+        return valid * general.verdict(need, True, semidefinite)
 
     def factor(self, need: Need) -> Factor:
-        small = self.shape[0] <= SINGULAR_SIZE
-        if self.shape[0] == 0 or (need is Need.SEMIDEFINITE and small):
+        if self.shape[0] == 0 or general.may_be_indefinite(self, need):
             return super().factor(need)
-        return self.cholesky()
+        return self.cholesky(need)
 
-    def cholesky(self) -> "SparseFactor":
-        valid = require(jnp.isfinite(self.values), NOT_FINITE) * self.verify_symmetric()
-        plan, fixed = self.analysis(), lax.stop_gradient(self)
-        frozen = sweeps.eliminate(plan, fixed.values)
-        definite = cholesky.is_definite(plan, fixed.diagonal(), frozen)
-        valid *= require(definite, NOT_DEFINITE)
-        return SparseFactor(self, frozen, jnp.asarray(valid, self.dtype))
+    def cholesky(self, need: Need = Need.DEFINITE) -> "SparseFactor":
+        plan, fixed = self.analysis(), lax.stop_gradient(self.replace())
+        magnitude = roundoff.units_of(roundoff.magnitude_of(fixed.diagonal()))
+        least = roundoff.least_eigenvalue(self.dtype, 1)
+
+        def attempt(level: Scalar) -> tuple[Panels, Array]:
+            shifted = (
+                fixed.plus_diagonal(level * magnitude) if need.allows_jitter else fixed
+            )
+            panels = sweeps.eliminate(plan, shifted.values)
+            return panels, cholesky.is_definite(plan, magnitude, panels, least)
+
+        symmetric = general.verified(self, Need.SYMMETRIC)
+        panels, level, valid = regularise(need, attempt, self.dtype)
+        return SparseFactor(
+            level * magnitude, symmetric * valid, self.replace(), panels
+        )
 
     def analysis(self) -> Plan:
         return opaque(plan_of(self.pattern))
@@ -215,54 +225,52 @@ class SparseBlock(Submatrix):
     """A principal block of a sparse matrix. It keeps the pattern of the whole."""
 
     def _over(self, parent: Operator | None) -> "SparseBlock":
-        return dataclasses.replace(self, parent=parent)  # type: ignore[arg-type]
+        return self.replace(parent=parent)
 
     def plus_diagonal(self, diagonal: Vector) -> "SparseBlock":
         assert isinstance(self.parent, Sparse)
         return self._over(self.parent.plus_diagonal(self.rows.spread(diagonal)))
 
-    def transpose(self) -> Operator:
-        return self._over(self.parent.transpose())
-
-    def masked(self, mask: Mask) -> Operator:
-        keep = self.rows.spread(mask.keep.astype(jnp.int32)) > 0
-        return self._over(self.parent.masked(Mask(keep)))
-
-    def scaled(self, scalar: Scalar) -> Operator:
-        return self._over(self.parent.scaled(scalar))
+    def masked(self, mask: Rows) -> Operator:
+        return self._over(self.parent.masked(self.rows.keeping(mask).mask()))
 
 
-class SparseFactor(Factor):
+class SparseFactor(RegularisedFactor):
     """The Cholesky factor of a sparse matrix, which carries the derivatives."""
 
     matrix: Sparse
     frozen: Panels
-    valid: Scalar
 
-    @property
-    def diagonal_like(self) -> jax.ShapeDtypeStruct:
-        return self.matrix.in_structure()
+    def _shifted(self) -> Sparse:
+        return self.matrix.plus_diagonal(self.jitter)
 
     def _live(self) -> tuple[Plan, Panels]:
         plan = self.matrix.analysis()
-        return plan, cholesky.live(plan, self.matrix.values, self.frozen)
+        return plan, cholesky.live(plan, self._shifted().values, self.frozen)
 
     def solve(self, rhs: Columns) -> Columns:
         plan = self.matrix.analysis()
         return self.valid * implicit_solve(
-            self.matrix.matmul, lambda b: sweeps.substitute(plan, self.frozen, b), rhs
+            self._shifted().matmul,
+            lambda b: sweeps.substitute(plan, self.frozen, b),
+            rhs,
         )
 
     def logdet(self) -> Scalar:
         plan = self.matrix.analysis()
-        return self.valid * cholesky.logdet(plan, self.matrix.values, self.frozen)
+        return self.valid * cholesky.logdet(plan, self._shifted().values, self.frozen)
+
+    def inverse_entries(self) -> Float[Array, " nnz"]:
+        """The inverse on the matrix's pattern."""
+        return self.valid * sweeps.invert_selected(*self._live())[1]
 
     def inverse_diagonal(self) -> Vector:
         return self.valid * sweeps.invert_selected(*self._live())[0]
 
     def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns:
-        white = jax.random.normal(key, (self.matrix.shape[0], count), self.matrix.dtype)
-        return self.valid * sweeps.substitute_back(*self._live(), white)
+        return self.valid * sweeps.substitute_back(
+            *self._live(), self.white(key, count)
+        )
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         return self.matrix.matmul(self.draw_inverse(key, count))

@@ -5,9 +5,10 @@ import hashlib
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
-from ..._numerics.supernodal.plan import MEMORY_LIMIT, Plan, analyse
-from ..._numerics.supernodal.tree import Indices
+from .supernodal.plan import MEMORY_LIMIT, Plan, analyse
+from .supernodal.tree import Indices
 
 
 class Pattern:
@@ -74,15 +75,11 @@ def transposed(pattern: Pattern) -> tuple[Pattern, Indices]:
 @functools.lru_cache(maxsize=8)
 def mirror_of(pattern: Pattern) -> Indices:
     """For each entry (i, j), the place of (j, i), or one past the end."""
-    _, place = gather(
-        pattern.shape,
-        np.append(pattern.rows, pattern.cols),
-        np.append(pattern.cols, pattern.rows),
-    )
-    own, opposite = np.split(place, 2)
-    entry = np.full(2 * len(pattern), len(pattern), np.int32)
-    entry[own] = np.arange(len(pattern))
-    return entry[opposite]
+    count = len(pattern)
+    where = pattern.rows, pattern.cols
+    places = scipy.sparse.csr_array((np.arange(1, count + 1), where), pattern.shape)
+    found = places.T.tocsr()[where] if count else np.zeros(0, int)
+    return np.where(found > 0, found - 1, count).astype(np.int32)
 
 
 def union(a: Pattern, b: Pattern) -> tuple[Pattern, Indices]:

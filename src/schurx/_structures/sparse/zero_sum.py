@@ -1,6 +1,5 @@
 """Fields on a graph that sum to zero on each connected component."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -9,26 +8,33 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ..._core import rules
-from ..._core.evidence import LOG_2PI, Evidence, Update
-from ..._core.factor import CONTRADICTION, Columns, Factor, Need, Scalar, Vector
+from ..._core.checked import checked
+from ..._core.factor import Columns, Factor, Need, Scalar, Vector, spoiled
+from ..._core.general import clip_variance, densified, verdict, verified
 from ..._core.inputs import MatrixLike, as_square, is_operator
-from ..._core.operator import Operator, clip_variance
-from ..._core.refusal import checked, is_traced, require
-from ..._core.selection import Mask
-from ..._numerics.roundoff import epsilon, positive_or_one
-from ..diagonal import pooled
-from ..inverse.operator import PINNED
+from ..._core.inverse import PINNED, off_zero, softness
+from ..._core.operator import Operator
+from ..._core.refusal import (
+    NOT_SEMIDEFINITE,
+    PRECISION,
+    Guard,
+    about,
+    is_traced,
+    require,
+    unless_cancelled,
+)
+from ..._core.rows import Rows
+from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
+from ..._gaussian.precision_form import nudged
+from ..._numerics.roundoff import epsilon, positive_or_one, raised_to, safe_sqrt
 from .components import Components
 from .operator import Entries, Sparse, SparseFactor
 from .pattern import gather
+from .supernodal.sweeps import take
 
 NOT_LAPLACIAN = (
     "`Q` is not a Laplacian: its rows must sum to zero, and hold no NaN or infinity. "
     "For a field with a ground, use `inv(Q)`."
-)
-SINGULAR = (
-    "An `intrinsic` covariance is singular, so it has no inverse and no stored factor. "
-    "Its `log_prob`, `entropy` and `logdet` are taken on the subspace of zero sums."
 )
 DIFFERENT_SUBSPACES = "The two fields have different connected components."
 
@@ -52,7 +58,7 @@ def intrinsic(Q: MatrixLike) -> Operator:
     """
     matrix = as_square(Q if is_operator(Q) or is_traced(Q) else Sparse(Q), "Q")
     if not isinstance(matrix, Sparse):
-        values = matrix.densified().ravel()
+        values = densified(matrix).ravel()
         pattern, _ = gather(matrix.shape, *np.indices(matrix.shape).reshape(2, -1))
         matrix = Sparse(Entries(values, pattern))
     return _intrinsic(matrix)
@@ -60,20 +66,13 @@ def intrinsic(Q: MatrixLike) -> Operator:
 
 @checked
 def _intrinsic(laplacian: Sparse) -> Operator:
-    n, dtype = laplacian.shape[0], laplacian.dtype
-    ones = jnp.ones((n, 1), dtype)
-    terms = np.bincount(laplacian.pattern.rows, minlength=n)[:, None]
-    size = laplacian.with_values(jnp.abs(laplacian.values)).matmul(ones)
-    valid = laplacian.verify_symmetric()
-    balanced = jnp.abs(laplacian.matmul(ones)) <= 16 * epsilon(dtype) * terms * size
-    valid *= require(balanced, NOT_LAPLACIAN)
-    precision = Sparse(laplacian.scaled(jnp.asarray(valid, dtype)), mirrored=True)
-    everywhere = jnp.ones(n, bool)
-    return Intrinsic(precision, Components.of(laplacian), everywhere, everywhere)
+    everywhere, one = jnp.ones(laplacian.shape[0], bool), jnp.ones((), laplacian.dtype)
+    field = Intrinsic(laplacian, Components.of(laplacian), everywhere, everywhere, one)
+    return field._guarded(field.verify(Need.SYMMETRIC, Rows(len(everywhere))))
 
 
 class Intrinsic(Operator):
-    """The covariance of a field with energy `xᵀ precision x` and zero component sums.
+    """`gain` times the covariance of the energy `xᵀ precision x`, with zero sums.
 
     Nodes outside `free` are known exactly. A component is `floating` until it has a
     reading, and until then its precision is singular.
@@ -83,6 +82,7 @@ class Intrinsic(Operator):
     components: Components
     free: Bool[Array, " n"]
     floating: Bool[Array, " n"]
+    gain: Scalar
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -101,9 +101,34 @@ class Intrinsic(Operator):
         """The free nodes, less one anchor in each floating component."""
         return self.free & ~(self.floating & self.components.first)
 
+    def _verify_laplacian(self) -> Guard:
+        """Nothing else vouches for the components, or for which of them float."""
+        Q, label = jax.lax.stop_gradient(self.precision), self.components.label
+        ones = jnp.ones((self.shape[0], 1), self.dtype)
+        terms = np.bincount(Q.pattern.rows, minlength=self.shape[0])[:, None]
+        size = Q.with_values(jnp.abs(Q.values)).matmul(ones)
+        balanced = jnp.abs(Q.matmul(ones)) <= 16 * epsilon(self.dtype) * terms * size
+        i, j = Q.indices
+        apart = jnp.all((take(label, i) == take(label, j)) | (Q.values == 0))
+        return require(apart & (balanced[:, 0] | ~self.floating), NOT_LAPLACIAN)
+
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        with about(PRECISION):
+            valid = self._verify_laplacian() * verified(self.precision, need)
+        return valid * verdict(need, True, lambda: self.gain >= 0)
+
+    def without_gain(self) -> "Intrinsic":
+        """The same covariance, with a gain of zero as a negligible one."""
+        gain = require(self.gain >= 0, NOT_SEMIDEFINITE) * off_zero(self.gain, 1.0)
+        return self.replace(
+            precision=self.precision.scaled(1 / gain), gain=jnp.ones_like(gain)
+        )
+
     def anchored(self) -> "_Anchored":
         active = self.active
-        factor = self.precision.masked(Mask(active)).cholesky()
+        part = self.precision.masked(Rows(len(active), None, active))
+        with about(PRECISION):
+            factor = spoiled(part.cholesky(), self._verify_laplacian())
         response = factor.solve(active[:, None].astype(self.dtype))[:, 0]
         direction = jnp.where(self.floating, 1, response)
         weight = positive_or_one(self.components.total(direction))
@@ -115,39 +140,38 @@ class Intrinsic(Operator):
     def matmul(self, x: Columns) -> Columns:
         field = self.anchored()
         pulled = x - self.components.total(field.share[:, None] * x)
-        return field.centre(field.solve(pulled))
+        return self.gain * field.centre(field.solve(pulled))
 
     def diagonal(self) -> Vector:
         field = self.anchored()
         own = self.active * field.factor.inverse_diagonal()
         common = field.share**2 * self.components.total(field.response)
         variances = own - 2 * field.share * field.response + common
-        return clip_variance(variances, own + common)
+        valid = unless_cancelled(variances, own + common)
+        return valid * self.gain * clip_variance(variances, own + common)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         field = self.anchored()
-        return field.centre(
+        draws = field.centre(
             self.active[:, None] * field.factor.draw_inverse(key, count)
         )
+        return require(self.gain >= 0, NOT_SEMIDEFINITE) * safe_sqrt(self.gain) * draws
 
     def scaled(self, scalar: Scalar) -> Operator:
-        return dataclasses.replace(self, precision=self.precision.scaled(1 / scalar))
+        return self.replace(gain=scalar * self.gain)
 
-    def factor(self, need: Need) -> Factor:
-        if need is not Need.SEMIDEFINITE:
-            raise ValueError(SINGULAR)
-        return super().factor(need)
+    def _guarded(self, valid: Guard) -> Operator:
+        return self.replace(gain=valid * self.gain)
 
-    def density(self) -> tuple[Factor, Scalar]:
-        first = self.components.first
+    def _has_cheap_diagonal(self) -> bool:
+        return False
+
+    def factor(self, need: Need) -> "_SubspaceFactor":
+        field, first = self.without_gain(), self.components.first
         sizes = self.components.total(jnp.ones(self.shape[0], self.dtype))
-        logdet = jnp.sum(first * jnp.log(sizes)) - self.anchored().log_stiffness()
-        valid = require(self.free, PINNED)
-        factor = _SubspaceFactor(self.precision, self.components, valid * logdet)
-        return factor, jnp.sum(first, dtype=self.dtype)
-
-    def logdet(self) -> Scalar:
-        return self.density()[0].logdet()
+        logdet = jnp.sum(first * jnp.log(sizes)) - field.anchored().log_stiffness()
+        valid = require(self.free & (self.gain != 0), PINNED)
+        return _SubspaceFactor(field.precision, self.components, valid * logdet)
 
     def plan(self) -> str:
         return f"anchors and centres each component; {self.precision.plan()}"
@@ -196,23 +220,28 @@ class _SubspaceFactor(Factor):
     def logdet(self) -> Scalar:
         return self.log_volume
 
+    def nullity(self) -> Scalar:
+        return jnp.sum(self.components.first, dtype=self.precision.dtype)
+
 
 @rules.updates.register(Intrinsic, priority=20)
-def _update(prior: Intrinsic, evidence: Evidence) -> Update | None:
+def _update(given: Intrinsic, evidence: Evidence) -> Update | None:
     """Noisy readings add to the diagonal, and exact ones pin their nodes."""
-    readings = pooled(evidence)
-    if readings is None:
+    data = evidence.by_variable()
+    if data is None or data.variances is None:
         return None
-    data, components = readings.evidence, prior.components
-    value, exact = data.residual, data.seen & (readings.variance == 0)
+    prior, components = given.without_gain(), given.components
+    noise = nudged(data.variances, softness(prior.precision))
+    value, exact = data.residual, data.seen & (noise == 0)
     noisy = data.seen & ~exact
-    variance = jnp.where(noisy, readings.variance, 1)
+    variance = jnp.where(noisy, noise, 1)
     weight, pins = noisy / variance, (exact & prior.free) * value
     cov = Intrinsic(
         prior.precision.plus_diagonal(weight),
         components,
         prior.free & ~exact,
         prior.floating & ~components.any(data.seen),
+        prior.gain,
     )
     field = cov.anchored()
     force = (weight * value)[:, None] - prior.precision.matmul(pins[:, None])
@@ -231,7 +260,7 @@ def _update(prior: Intrinsic, evidence: Evidence) -> Update | None:
         energy = jnp.sum(shift * prior.precision.matmul(shift[:, None])[:, 0])
         volume = field.log_stiffness() - prior.anchored().log_stiffness()
         density = -0.5 * (misfit + energy + volume + data.count * LOG_2PI)
-        return valid * density + readings.log_remainder()
+        return valid * density
 
     return Update(posterior, log_evidence)
 
@@ -239,11 +268,12 @@ def _update(prior: Intrinsic, evidence: Evidence) -> Update | None:
 @rules.divergences.register(Intrinsic, Intrinsic, priority=20)
 def _divergence(p: Intrinsic, q: Intrinsic) -> Scalar:
     valid = require(p.components.label == q.components.label, DIFFERENT_SUBSPACES)
-    field, mask = p.anchored(), Mask(p.active)
+    volume = q.factor(Need.DEFINITE).logdet() - p.factor(Need.DEFINITE).logdet()
+    p, q = p.without_gain(), q.without_gain()
+    field, mask = p.anchored(), Rows(p.shape[0], None, p.active)
     trace = rules.solve_traces(p.precision.masked(mask), q.precision.masked(mask))
     pull = q.precision.matmul(field.share[:, None])[:, 0]
     centring = field.share * p.components.total(field.response) - 2 * field.response
-    trace += jnp.sum(pull * centring) - jnp.sum(~mask.keep)
+    trace += jnp.sum(pull * centring) - jnp.sum(~p.active)
     dimension = jnp.sum(~p.components.first)
-    value = 0.5 * (trace - dimension + q.logdet() - p.logdet())
-    return valid * (value - jax.lax.stop_gradient(jnp.minimum(value, 0)))
+    return valid * raised_to(0.5 * (trace - dimension + volume), 0)

@@ -1,0 +1,192 @@
+"""The life of a public call: a quick attempt, more careful ones if it fails, an error.
+
+An attempt fails if its result holds NaN. With concrete input, each further attempt is
+compiled only once it is needed. With traced input they are branches of the program.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jaxtyping import Array, Bool
+
+from .._numerics import effort
+from .._numerics.effort import Attempt, Effort
+from .._numerics.fallback import Arrays, or_else
+from .refusal import diagnose, is_traced
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Call(NamedTuple):
+    """A function and all of its arguments but the arrays, which are None here."""
+
+    function: Callable
+    structure: Any
+    leaves: tuple[Hashable, ...]
+
+    def arguments(self, arrays: Arrays) -> tuple[tuple, dict]:
+        rest = iter(arrays)
+        leaves = [next(rest) if leaf is None else leaf for leaf in self.leaves]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+class _Computed(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class _Given(NamedTuple):
+    """An argument that a lazy result holds as it is, and that is never copied."""
+
+    position: int
+
+
+class _Layout(NamedTuple):
+    """The form of the quick attempt's result, which every later one must take."""
+
+    structure: Any
+    leaves: tuple[Hashable, ...]
+
+    @classmethod
+    def of(cls, result: Any, arrays: Arrays) -> "_Layout":
+        given = {id(array): _Given(i) for i, array in enumerate(arrays)}
+
+        def describe(path: Any, leaf: Any) -> Hashable:
+            if not eqx.is_array(leaf):
+                return leaf
+            computed = _Computed(jax.tree_util.keystr(path), leaf.shape, leaf.dtype)
+            return given.get(id(leaf), computed)
+
+        leaves, structure = jax.tree.flatten_with_path(result)
+        return cls(structure, tuple(describe(*pair) for pair in leaves))
+
+    def computed(self, result: Any) -> Arrays:
+        """Zeros stand for a stored factor that this attempt could not keep."""
+        leaves = jax.tree.leaves_with_path(result)
+        found = {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+        return [
+            jnp.asarray(found[path], dtype)
+            if path in found
+            else jnp.zeros(shape, dtype)
+            for path, shape, dtype in (
+                leaf for leaf in self.leaves if isinstance(leaf, _Computed)
+            )
+        ]
+
+    def result(self, computed: Arrays, arrays: Arrays) -> Any:
+        rest = iter(computed)
+
+        def value(leaf: Hashable) -> Any:
+            if isinstance(leaf, _Computed):
+                return next(rest)
+            return arrays[leaf.position] if isinstance(leaf, _Given) else leaf
+
+        return jax.tree.unflatten(self.structure, map(value, self.leaves))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """An attempt that is still to be made."""
+
+    call: _Call
+    effort: Effort | None
+    layout: _Layout | None = None
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        return _all_attempts(self, list(arrays))[0]
+
+
+def _is_operator(node: Any) -> bool:
+    return isinstance(node, lx.AbstractLinearOperator)
+
+
+def _is_float(node: Any) -> bool:
+    return _is_operator(node) or eqx.is_inexact_array(node)
+
+
+def _has_failed(result: Any, computed: Arrays) -> Bool[Array, ""]:
+    """Plain arrays carry a result's guard, so a lazy part beside them is not read."""
+    parts = result if isinstance(result, tuple) else (result,)
+    arrays = [part for part in parts if eqx.is_array(part) and part.size] or computed
+    flags = [jnp.isnan(x).any() for x in arrays if eqx.is_inexact_array(x)]
+    return functools.reduce(jnp.logical_or, flags, jnp.array(False))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _one_attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
+    """What it computes, whether it failed, and the attempt that would follow."""
+    assert plan.effort is not None
+    args, kwargs = given = plan.call.arguments(arrays)
+    floats = filter(_is_float, jax.tree.leaves(given, _is_operator))
+    careful = plan.effort > Effort.QUICK
+    widened = careful and any(node.dtype == np.float32 for node in floats)
+    with effort.attempting(Attempt(plan.effort, widened)) as requests:
+        if careful:
+            args, kwargs = jax.tree.map(
+                lambda node: node.astype(np.float64) if _is_float(node) else node,
+                given,
+                is_leaf=_is_operator,
+            )
+        result = plan.call.function(*args, **kwargs)
+    layout = plan.layout or _Layout.of(result, arrays)
+    computed = layout.computed(result)
+    following = _Plan(plan.call, min(requests, default=None), layout)
+    return computed, _has_failed(result, computed), following
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
+    following = _one_attempt.eval_shape(plan, arrays)[2]
+
+    def attempt(arrays: Arrays) -> tuple[Arrays, Array]:
+        return _one_attempt(plan, list(arrays))[:2]
+
+    if following.effort is None:
+        return attempt(arrays)[0], following
+    return or_else(attempt, following, arrays), following
+
+
+def _attempts_in_turn(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
+    with jax.debug_nans(False):  # Here a NaN is a message, and never a result.
+        computed, failed, following = _one_attempt(plan, arrays)
+    if is_traced(failed):  # The arguments are constants of a program being traced.
+        return _all_attempts(plan, arrays)
+    if not failed:
+        return computed, following
+    if following.effort is None:
+        raise ValueError(diagnose(lambda: _one_attempt(plan, arrays)))
+    arrays = [jnp.asarray(array) for array in arrays]
+    with jax.enable_x64(True):
+        return _attempts_in_turn(following, arrays)
+
+
+def checked(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a function, retry it with more care after a NaN, and explain a refusal.
+
+    A call from within another is a plain part of that one's attempt.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if effort.current() is not None:
+            return function(*args, **kwargs)
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = [leaf for leaf in leaves if eqx.is_array(leaf)]
+        rest = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+        run = _all_attempts if is_traced(arrays) else _attempts_in_turn
+        plan = _Plan(_Call(function, structure, rest), Effort.QUICK)
+        computed, following = run(plan, arrays)
+        assert following.layout is not None
+        return following.layout.result(computed, arrays)
+
+    return wrapper

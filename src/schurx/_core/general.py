@@ -1,0 +1,243 @@
+"""What works on any operator: its factor, its checks and its variances."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._numerics import cholesky, effort, lanczos, roundoff, sizes
+from .._numerics.effort import Effort
+from . import rules
+from .dense_factor import CholeskyFactor, LUFactor, verify_symmetric
+from .factor import (
+    Columns,
+    Factor,
+    Need,
+    RegularisedFactor,
+    Vector,
+    frozen,
+    spoiled,
+    without_jitter,
+)
+from .refusal import (
+    NEGATIVE_VARIANCE,
+    NOT_FINITE,
+    NOT_SEMIDEFINITE,
+    NOT_SYMMETRIC,
+    Guard,
+    is_diagnosing,
+    passes,
+    refuse_large_dense,
+    require,
+    unless_cancelled,
+)
+from .rows import Rows
+from .stored import Stored
+
+if TYPE_CHECKING:
+    from .operator import Operator
+
+Kind = TypeVar("Kind", bound="Operator")
+Truth = Bool[Array, ""]
+
+ON_A_SUBSPACE = (
+    "An `intrinsic` covariance is singular, so it has no inverse and no stored factor. "
+    "Its `log_prob`, `entropy` and `logdet` are taken on the subspace of zero sums."
+)
+
+
+def extent(operator: "Operator") -> int:
+    """The longest vector that a product with it holds."""
+    return max([*operator.shape, *map(extent, operator.children())])
+
+
+def densified(operator: "Operator") -> Float[Array, "m n"]:
+    """The dense matrix for a fallback, which is refused past 8 GiB."""
+    refuse_large_dense(operator.shape, operator.dtype, type(operator).__name__)
+    rows, columns = map(Rows, operator.shape)
+    return operator.block(rows, rows if len(rows) == len(columns) else columns)
+
+
+def factor_of(operator: "Operator", need: Need, *, subspace: bool = False) -> Factor:
+    """The stored factor or a new one. Only a density may be on a `subspace`."""
+    if operator._stored is not None:
+        bare = operator.replace()
+        factor = operator._stored.restore(bare, lambda: densified(bare))
+        return factor if need.allows_jitter else without_jitter(factor)
+    if is_diagnosing():
+        # A factorisation only fails. These say why, and leave singularity to it.
+        _require_finite(operator)
+        if need is not Need.INVERTIBLE or operator.semidefinite:
+            operator.verify(Need.SEMIDEFINITE, Rows(operator.shape[0]))
+    factor = operator.factor(need)
+    if not subspace and factor.nullity() is not None:
+        raise ValueError(ON_A_SUBSPACE)
+    return factor
+
+
+def promise(operator: "Operator") -> "Operator":
+    """The operator tagged as a covariance. One with a stored factor already is."""
+    return operator.promised() if operator._stored is None else operator
+
+
+def with_factor(operator: Kind, need: Need) -> Kind:
+    """The operator with a factor that the rest of this call shares."""
+    return operator.replace(_stored=Stored.for_this_call(factor_of(operator, need)))
+
+
+def dense_factor(operator: "Operator", need: Need) -> Factor:
+    if need is Need.INVERTIBLE and not operator.semidefinite:
+        return LUFactor.of(densified(operator))
+    refinable = is_refinable(operator)
+    if not (refinable and effort.is_careful()):
+        doubtful = refinable and effort.is_provisional(operator.dtype, refinable)
+        return dense_root(operator, need, doubtful)
+    return spoiled(
+        rules.square_roots(operator, need), verified(operator, Need.SYMMETRIC)
+    )
+
+
+def dense_root(
+    operator: "Operator", need: Need = Need.SEMIDEFINITE, refinable: bool = False
+) -> CholeskyFactor:
+    """The Cholesky factor of its entries."""
+    matrix, magnitude = densified(operator), operator.magnitude()
+    symmetric = verify_symmetric(
+        matrix, magnitude, Rows(len(matrix)), need.allows_jitter
+    )
+    return spoiled(CholeskyFactor.of(matrix, magnitude, need, refinable), symmetric)
+
+
+def is_refinable(operator: "Operator") -> bool:
+    """Whether a square-root factor would keep more digits, and would fit in memory."""
+    if not operator._keeps_digits():
+        return False
+    n, length = operator.shape[0], extent(operator)
+    held = max(leaf.size for leaf in jax.tree.leaves(operator) if eqx.is_array(leaf))
+    return n > 0 and (sizes.fits_in_reserve(n, length) or n * length <= 2 * held)
+
+
+def turns_dense(operator: "Operator") -> bool:
+    """Whether to drop a method that has refused what the dense one may take."""
+    # A small matrix gains nothing from a careful attempt that keeps its structure.
+    needed = Effort.CAREFUL if sizes.is_small(operator.shape[0]) else Effort.DENSE
+    return sizes.fits_in_reserve(*operator.shape) and effort.reached(needed)
+
+
+def may_be_indefinite(operator: "Operator", need: Need) -> bool:
+    """Whether a method for definite matrices should give way to dense LU."""
+    return (
+        need is Need.INVERTIBLE and not operator.semidefinite and turns_dense(operator)
+    )
+
+
+def verified(operator: "Operator", need: Need, rows: Rows | None = None) -> Guard:
+    """`operator.verify`, of every row unless some are given."""
+    if is_diagnosing():
+        _require_finite(operator)
+    rows = Rows(operator.shape[0]) if rows is None else rows
+    return frozen(operator).verify(need, rows)
+
+
+def holds(operator: "Operator", need: Need, rows: Rows | None = None) -> Truth:
+    """Whether `verified` would pass."""
+    return passes(lambda: verified(operator, need, rows))
+
+
+def verdict(
+    need: Need, symmetric: Truth | bool, semidefinite: Callable[[], Truth]
+) -> Guard:
+    """The guard that a `verify` returns."""
+    valid = require(symmetric, NOT_SYMMETRIC)
+    if need is Need.SYMMETRIC:
+        return valid
+    return valid * require(semidefinite(), NOT_SEMIDEFINITE)
+
+
+def _require_finite(operator: "Operator") -> None:
+    for leaf in jax.tree.leaves(eqx.filter(operator, eqx.is_inexact_array)):
+        require(jnp.isfinite(leaf), NOT_FINITE)
+
+
+def seems_symmetric(operator: "Operator") -> Truth:
+    """Whether it and its transpose agree on a probe, in each variable's own units."""
+    n, dtype = operator.shape[0], operator.dtype
+    cheap = operator._has_cheap_diagonal()
+    size = operator.magnitude() if cheap else jnp.ones(n, dtype)
+    unit = jnp.sqrt(roundoff.positive_or_one(size))[:, None]
+    probe = roundoff.probe(n, dtype) / unit
+    forward = operator.matmul(probe) / unit
+    gap = forward - operator.transpose().matmul(probe) / unit
+    bound = roundoff.asymmetry_leeway(dtype) * jnp.max(jnp.abs(forward), initial=cheap)
+    return jnp.all(jnp.abs(gap) <= bound)
+
+
+def are_few(rows: Rows) -> bool:
+    return sizes.is_tiny(len(rows)) or sizes.is_few(len(rows), rows.size)
+
+
+def has_factor(operator: "Operator") -> Truth:
+    """Whether its own factorisation accepts it as semidefinite."""
+
+    def guard() -> Guard:
+        factor = factor_of(operator, Need.SEMIDEFINITE)
+        return (
+            factor.valid if isinstance(factor, RegularisedFactor) else factor.logdet()
+        )
+
+    return passes(guard)
+
+
+def block_is_semidefinite(operator: "Operator", rows: Rows) -> Truth:
+    """By a Cholesky test of the block, or by products if that is too large to hold."""
+    if not sizes.fits_in_reserve(len(rows), len(rows)):
+        return seems_semidefinite(operator, rows)
+    listed, switches = rows.listed(), rows.switches()
+    block = switches.take(switches.take(operator.block(listed, listed)), axis=1)
+    return cholesky.is_semidefinite(block, rows.take(operator.magnitude()))
+
+
+def seems_semidefinite(
+    operator: "Operator", rows: Rows, magnitude: Vector | None = None
+) -> Truth:
+    """Whether a few products find no negative direction in the block."""
+    size = rows.take(operator.magnitude() if magnitude is None else magnitude)
+    unit = jnp.sqrt(roundoff.positive_or_one(size))[:, None]
+
+    def shifted(x: Columns) -> Columns:
+        product = rows.take(operator.matmul(rows.spread(x / unit))) / unit
+        return product + roundoff.leeway(x.dtype) * x
+
+    return lanczos.seems_definite(shifted, roundoff.probe(len(rows), operator.dtype))
+
+
+def variances_of(operator: "Operator") -> Vector:
+    """The diagonal of a covariance, with round-off below zero removed."""
+    diagonal, magnitude = operator.diagonal(), lax.stop_gradient(operator.magnitude())
+    if is_diagnosing():
+        require(jnp.isfinite(diagonal), NOT_FINITE)
+    return unless_cancelled(diagonal, magnitude) * clip_variance(diagonal, magnitude)
+
+
+def verified_variances(operator: "Operator") -> Guard:
+    """Refuse a negative variance, if reading them costs next to nothing."""
+    if not operator._has_cheap_diagonal():
+        return 1.0
+    fixed = frozen(operator)
+    return require(jnp.isfinite(fixed.diagonal()), NOT_FINITE) * _verify_signs(
+        fixed.diagonal(), fixed.magnitude()
+    )
+
+
+def _verify_signs(variances: Vector, magnitude: Vector) -> Guard:
+    floor = -roundoff.leeway(variances.dtype) * magnitude
+    return require(variances >= floor, NEGATIVE_VARIANCE)
+
+
+def clip_variance(variances: Vector, magnitude: Vector) -> Vector:
+    """Raise round-off below zero to zero, and refuse anything lower."""
+    return _verify_signs(variances, magnitude) * roundoff.raised_to(variances, 0)

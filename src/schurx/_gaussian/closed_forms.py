@@ -1,0 +1,87 @@
+"""Readings of single variables, where the prior is diagonal apart from a low rank."""
+
+import jax.numpy as jnp
+
+from .._core import rules
+from .._core.diagonal import Diagonal
+from .._core.factor import Need, Scalar, Vector
+from .._core.low_rank import LowRankUpdate
+from .._core.operator import Operator
+from .._core.refusal import about
+from .._core.restriction import principal
+from .._core.rows import Rows
+from .._core.woodbury import WoodburyFactor
+from .._numerics.dense import matmul
+from .._numerics.roundoff import positive_or_one, raised_to
+from .covariance_form import innovation_cov
+from .evidence import Evidence, Update
+
+
+def _kept_share(prior: Vector, data: Evidence) -> Vector:
+    """The share of each independent prior variance that a reading leaves."""
+    noise = data.variances
+    assert noise is not None
+    share = noise / positive_or_one(prior + noise)
+    return jnp.where(data.seen, share, 1)
+
+
+@rules.updates.register(Diagonal, priority=20)
+def _update_diagonal(prior: Diagonal, evidence: Evidence) -> Update | None:
+    data = evidence.by_variable()
+    if data is None:
+        return None
+    own = raised_to(prior.diagonal(), 0)
+    innovation = innovation_cov(Diagonal(own), data)
+
+    def posterior() -> tuple[Vector, Operator]:
+        factor = innovation.factor(Need.SEMIDEFINITE)
+        weights = factor.inverse_diagonal() * data.residual
+        kept = own * data.verify_fit(factor, weights, innovation.magnitude())
+        return kept * weights, Diagonal(kept * _kept_share(own, data), None, True)
+
+    def log_evidence() -> Scalar:
+        with about("covariance"):
+            return data.log_density(innovation.factor(Need.DEFINITE))
+
+    return Update(posterior, log_evidence)
+
+
+def over_diagonal(operator: LowRankUpdate) -> LowRankUpdate | None:
+    flat = operator.merged()
+    usable = isinstance(flat.base, Diagonal) and 0 < flat.rank < flat.shape[0]
+    return flat if usable else None
+
+
+@rules.updates.register(LowRankUpdate, priority=20)
+def _update_low_rank(nested: LowRankUpdate, evidence: Evidence) -> Update | None:
+    """They change the diagonal and the core, and not the rank."""
+    prior, data, picked = over_diagonal(nested), evidence.by_variable(), evidence.rows
+    if prior is None or data is None or picked is None:
+        return None
+    own, whole = prior.base.diagonal(), innovation_cov(prior, data)
+    # Variables that were not read add nothing to the factor but its size.
+    listed = picked.listed()
+    rows = listed if listed.unique and len(listed) > prior.rank else Rows(len(own))
+    innovation = principal(whole, rows)
+    assert isinstance(innovation, LowRankUpdate)
+    read = data if rows.index is None else evidence
+
+    def factor(need: Need) -> WoodburyFactor:
+        with about("covariance"):
+            return WoodburyFactor.of(innovation.base, innovation.U, prior.core, need)
+
+    def posterior() -> tuple[Vector, Operator]:
+        solver = factor(Need.SEMIDEFINITE)
+        weights, coefficients = solver.split(read.residual[:, None])
+        valid = read.verify_fit(solver, weights[:, 0], innovation.magnitude())
+        shift = own * rows.spread(weights[:, 0]) + matmul(prior.U, coefficients)[:, 0]
+        share = _kept_share(own, data)
+        cov = LowRankUpdate(
+            Diagonal(share * own, None, prior.base.semidefinite),
+            share[:, None] * matmul(prior.U, solver.basis),
+            valid * solver.posterior_core(),
+            positive=prior.positive and prior.base.semidefinite,
+        )
+        return valid * shift, cov
+
+    return Update(posterior, lambda: read.log_density(factor(Need.DEFINITE)))

@@ -1,0 +1,181 @@
+"""A posterior as the next prior. k updates must cost no more than k times one.
+
+A posterior multiplies by its prior twice, so nesting them would double the program at
+each step. Instead the new evidence joins the old, on the first prior.
+"""
+
+import jax.numpy as jnp
+from jax.scipy.linalg import block_diag
+from jaxtyping import Array
+
+from .._core import rules
+from .._core.algebra import (
+    Congruence,
+    Picker,
+    Scaled,
+    Sum,
+    add,
+    congruence,
+    multiply,
+    scale,
+)
+from .._core.dense import Dense, is_dense
+from .._core.diagonal import Diagonal
+from .._core.factor import Scalar, Vector
+from .._core.general import are_few, densified
+from .._core.inverse import Inverse
+from .._core.low_rank import LowRankUpdate
+from .._core.operator import Operator
+from .._core.restriction import masked, principal
+from .._core.rows import Rows
+from .._numerics import sizes
+from .evidence import Evidence, Update, guarded_update
+from .posterior import Posterior, update_in_covariance_form
+from .update import condition, update
+
+
+def _is_large(prior: Operator, evidence: Evidence) -> bool:
+    """Whether there are so many rows that only the prior's structure can take them."""
+    m, n = evidence.design.shape
+    few = sizes.is_tiny(m) or sizes.is_few(m, n) or isinstance(evidence.design, Dense)
+    return not (few or is_dense(prior))
+
+
+@rules.updates.register(Posterior, priority=20)
+def _update(cov: Posterior, evidence: Evidence) -> Update | None:
+    prior, old, new = cov.prior, cov.model, _on_every_variable(evidence, cov.kept)
+    large, was_large = _is_large(prior, new), _is_large(prior, old)
+    if was_large and not large:
+        return None  # One level of nesting, which the next update joins.
+    natural = isinstance(prior, Inverse) and new.by_variable() is not None
+    both = None if (large and not was_large) or natural else _stacked(old, new)
+    if both is None and was_large:
+        return None
+
+    def joined() -> tuple[Vector, Operator]:
+        if both is not None:
+            return condition(prior, both).posterior()
+        # The order of evidence does not matter, so the structure takes the new first.
+        first, between = condition(prior, new).posterior()
+        second, result = update(between, old.after(first)).posterior()
+        return first + second, result
+
+    def posterior() -> tuple[Vector, Operator]:
+        shift, result = joined()
+        if isinstance(result, Posterior):
+            return cov.kept.take(shift), result.replace(
+                kept=cov.kept, complete=cov.complete
+            )
+        return cov.kept.take(shift), principal(result, cov.kept)
+
+    def log_evidence() -> Scalar:
+        if not large:
+            return update_in_covariance_form(cov, evidence).log_evidence()
+        before = update(prior, old).log_evidence()
+        if both is not None:
+            return condition(prior, both).log_evidence() - before
+        first = condition(prior, new)
+        shift, between = first.posterior()
+        return (
+            first.log_evidence()
+            + update(between, old.after(shift)).log_evidence()
+            - before
+        )
+
+    return guarded_update(Update(posterior, log_evidence), cov.guard())
+
+
+def _on_every_variable(evidence: Evidence, kept: Rows) -> Evidence:
+    """Evidence on some of a prior's variables, as evidence on all of them."""
+    design = evidence.design
+    if kept.index is None:
+        return evidence
+    if isinstance(design, Picker):
+        design = design.replace(rows=design.rows.within(kept))
+    elif isinstance(design, Dense):
+        design = Dense(kept.spread(design.matrix.T).T)
+    else:
+        design = multiply(design, Picker(kept, design.dtype))
+    return evidence.replace(design=design, distinct=evidence.distinct and kept.unique)
+
+
+def _stacked(old: Evidence, new: Evidence) -> Evidence | None:
+    """Both as one, unless that takes a large array that neither holds."""
+    pair, n, dtype = (old, new), old.design.shape[1], old.design.dtype
+    m = sum(len(each.mask) for each in pair)
+
+    def joined(parts: list) -> Array:
+        return jnp.concatenate(parts)
+
+    design: Operator
+    if old.rows is not None and new.rows is not None:
+        index = joined([old.rows.indices(), new.rows.indices()]).astype(jnp.int32)
+        design = Picker(Rows(n, index, unique=False), dtype)
+    elif sizes.fits_in_reserve(m, n) or any(isinstance(e.design, Dense) for e in pair):
+        design = Dense(joined([densified(each.design) for each in pair]))
+    else:
+        return None
+
+    noise: Operator | None = None
+    if any(each.variances is None for each in pair):
+        if not sizes.fits_in_reserve(m, m):
+            return None
+        blocks = (each.noise or Diagonal(0 * each.residual) for each in pair)
+        matrices = map(densified, map(masked, blocks, (old.mask, new.mask)))
+        noise = Dense(block_diag(*matrices), True)
+    elif old.noise or new.noise:
+        noise = Diagonal(joined([each.variances for each in pair]), None, True)
+
+    unmasked = old.mask.keep is None and new.mask.keep is None
+    mask = Rows(m, None, None if unmasked else joined([old.seen, new.seen]))
+    data = joined([old.residual, new.residual]), joined([old.size, new.size])
+    return Evidence(design, *data, noise, mask)
+
+
+def holds_a_posterior(operator: Operator) -> bool:
+    return isinstance(operator, Posterior) or any(
+        map(holds_a_posterior, operator.children())
+    )
+
+
+@rules.updates.register(Sum | Scaled | Congruence | LowRankUpdate, priority=30)
+def _update_a_combination(prior: Operator, evidence: Evidence) -> Update | None:
+    """A posterior that was scaled, mapped or added to is first written out."""
+    plain = _written_out(prior)
+    return None if plain is prior else update(plain, evidence)
+
+
+def _written_out(operator: Operator) -> Operator:
+    """The operator with each posterior in it as an array or a low-rank downdate."""
+    if isinstance(operator, Posterior):
+        return _as_a_downdate(operator)
+    if not holds_a_posterior(operator):
+        return operator
+    children = operator.children()
+    parts = list(map(_written_out, children))
+    if all(part is child for part, child in zip(parts, children, strict=True)):
+        return operator
+    if isinstance(operator, Sum):
+        return add(*parts)
+    if isinstance(operator, Congruence):
+        return congruence(*parts)
+    if isinstance(operator, Scaled):
+        return scale(*parts, operator.scalar)  # type: ignore[call-arg]
+    return operator.over(*parts) if isinstance(operator, LowRankUpdate) else operator  # type: ignore[arg-type]
+
+
+def _as_a_downdate(cov: Posterior) -> Operator:
+    if is_dense(cov.prior):
+        return Dense(cov.as_matrix(), True)
+    precision = cov.inverse()
+    if precision is not None:
+        return Inverse(precision).promised()
+    m, n = cov.model.design.shape
+    if isinstance(cov.prior, Inverse) or not are_few(Rows(n, jnp.zeros(m, int))):
+        return cov
+    form = cov.form()
+    cross = form.cross(cov.kept)
+    weights = form.factor.gram(jnp.eye(m, dtype=cov.dtype))
+    return LowRankUpdate(
+        principal(cov.prior, cov.kept), cross.T, -cov.guard() * weights
+    )

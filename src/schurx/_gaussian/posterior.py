@@ -1,0 +1,272 @@
+"""The lazy covariance after an update in covariance or square-root form."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._core import general
+from .._core.algebra import guarded
+from .._core.checked import checked
+from .._core.dense import is_dense
+from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
+from .._core.general import densified, factor_of, verdict
+from .._core.inverse import Inverse, InverseFactor
+from .._core.operator import Operator, for_each_member
+from .._core.refusal import NOT_SEMIDEFINITE, Guard, about, guard_of, require
+from .._core.restriction import masked, principal
+from .._core.rows import Rows
+from .._core.square_root_factor import SquareRootFactor
+from .._core.stored import Stored
+from .._numerics import effort, sizes
+from .._numerics.effort import Effort
+from .._numerics.repair import repaired
+from .covariance_form import CovarianceForm, innovation_cov
+from .evidence import Evidence, Update
+from .precision_form import informed, noise_weight, stiffened
+from .square_root_form import SquareRootForm
+from .tall import without_surplus
+
+
+def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
+    """The general update, at the cost of factorising the covariance S of the data."""
+
+    def posterior() -> tuple[Vector, Operator]:
+        start, form = _solved(prior, evidence, None)
+        data = form.evidence
+        shift, weights = form.shift(data.residual[:, None])
+        magnitude, misfit = form.innovation.magnitude(), form.misfit(weights[:, 0])
+        valid = data.verify_fit(form.factor, weights[:, 0], magnitude, misfit)
+        valid = jnp.asarray(valid * guard_of(weights), prior.dtype)
+        blank = jnp.zeros_like(evidence.residual)
+        model = evidence.replace(residual=blank, size=blank)
+        stored = None
+        if not sizes.is_tiny(len(blank)):
+            portable = not (
+                form.innovation._keeps_digits() or isinstance(prior, Inverse)
+            )
+            stored = Stored.of(form.factor, _source(prior, model), portable)
+        cov = Posterior(prior, model, Rows(prior.shape[0]), valid, stored)
+        return valid * (start + shift[:, 0]), cov
+
+    def log_evidence() -> Scalar:
+        shared = prior.factorised() if isinstance(prior, Inverse) else prior
+        data, log_remainder = without_surplus(prior, evidence)
+        return data.log_density(_factor(shared, data, Need.DEFINITE)) + log_remainder()
+
+    return Update(posterior, log_evidence)
+
+
+def _factor(prior: Operator, evidence: Evidence, need: Need) -> Factor:
+    innovation = innovation_cov(prior, evidence)
+    small = sizes.is_small(innovation.shape[0]) and innovation._stored is None
+    with about("covariance"):
+        if small and general.is_refinable(innovation):
+            if effort.is_careful():  # The parts have been verified already.
+                return SquareRootFactor.of(innovation, need)
+            return general.dense_factor(innovation, need)
+        return factor_of(innovation, need)
+
+
+def _source(prior: Operator, evidence: Evidence) -> tuple:
+    """The arrays that S is made from."""
+    rows = evidence.rows
+    read = (
+        principal(prior, rows.listed())
+        if rows is not None and is_dense(prior)
+        else prior
+    )
+    return read, evidence.design, evidence.noise, evidence.mask
+
+
+def _solved(
+    prior: Operator, evidence: Evidence, stored: Stored | None
+) -> tuple[Vector | float, CovarianceForm]:
+    """The form that this attempt works in, and a shift that it has already made."""
+    start: Vector | float = 0.0
+    source = None if stored is None else _source(prior, evidence)
+    evidence = without_surplus(prior, evidence).evidence
+    if isinstance(prior, Inverse):
+        # A precision may be singular until it has taken part of the readings.
+        if effort.reached(Effort.CAREFUL):
+            prior, moved, evidence = stiffened(prior, evidence)
+            prior = prior.factorised()
+            force = evidence.design.transpose().matmul(
+                moved.matmul(evidence.residual[:, None])
+            )
+            start = prior.matmul(force)[:, 0]
+            evidence = evidence.after(start)
+        else:
+            prior = prior.factorised()
+    if stored is None:
+        factor = _factor(prior, evidence, Need.SEMIDEFINITE)
+    else:
+        factor = stored.restore(
+            source, lambda: densified(innovation_cov(prior, evidence))
+        )
+    kind = SquareRootForm if isinstance(factor, SquareRootFactor) else CovarianceForm
+    return start, kind(prior, evidence, factor)  # type: ignore[arg-type]
+
+
+def settled_matrix(cov: Operator) -> Float[Array, "n n"]:
+    """The entries of a covariance that is a difference, fit to be passed on as such."""
+    matrix, sound = repaired(densified(cov), cov.magnitude())
+    with about("covariance"):
+        return require(sound | jnp.any(jnp.isnan(matrix)), NOT_SEMIDEFINITE) * matrix
+
+
+class Posterior(Operator):
+    """The covariance of the `kept` variables of `prior`, given evidence of this design.
+
+    It holds what it was made from, so a careful attempt can start again from there.
+    """
+
+    prior: Operator
+    model: Evidence
+    """With no data in it."""
+    kept: Rows
+    valid: Scalar
+    innovation: Stored | None
+    """The factor of S, unless that is as quick to make again."""
+    complete: bool = eqx.field(static=True, default=True)
+    """Whether `kept` leaves out only variables that were read exactly."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.kept), len(self.kept)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.prior.dtype
+
+    @property
+    def semidefinite(self) -> bool:
+        return True
+
+    def form(self) -> CovarianceForm:
+        return effort.once(
+            (self,), lambda: _solved(self.prior, self.model, self.innovation)[1]
+        )
+
+    def guard(self) -> Scalar:
+        return 0 * jax.lax.stop_gradient(self.valid) + 1
+
+    def _guarded(self, valid: Guard) -> Operator:
+        return self.replace(valid=self.valid * valid)
+
+    def transpose(self) -> Operator:
+        return self
+
+    def matmul(self, x: Columns) -> Columns:
+        return self.guard() * self.kept.take(self.form().matmul(self.kept.spread(x)))
+
+    def diagonal(self) -> Vector:
+        with about("covariance"):
+            return self.guard() * self.form().variances(self.kept)
+
+    def magnitude(self) -> Vector:
+        return self.form().magnitude(self.kept)
+
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
+        down = rows.within(self.kept)
+        across = down if rows is columns else columns.within(self.kept)
+        return self.guard() * self.form().block(down, across)
+
+    as_matrix = for_each_member(checked(settled_matrix))  # type: ignore[assignment]
+
+    def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
+        if rows is not columns:
+            return None
+        return self.replace(kept=rows.within(self.kept), complete=False)
+
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        def semidefinite() -> Array:
+            if sizes.is_tiny(len(rows)) or is_dense(self.prior):
+                return general.block_is_semidefinite(self, rows)
+            inner = rows.listed().within(self.kept).keeping(rows.switches())
+            return general.holds(self.prior, need, inner)
+
+        return self.guard() * verdict(need, True, semidefinite)
+
+    def draw(self, key: PRNGKeyArray, count: int) -> Columns:
+        return self.guard() * self.kept.take(self.form().draw(key, count))
+
+    def inverse(self) -> Operator | None:
+        prior, model = self.prior, self.model
+        if (
+            not isinstance(prior, Inverse)
+            or model.noise is None
+            or self.kept.index is not None
+        ):
+            return None
+        total = informed(prior.inverse(), model.design, noise_weight(model))
+        return guarded(total, self.guard())
+
+    def _uses_prior_factor(self) -> bool:
+        """Whether the precision is `K⁻¹ + Hᵀ R⁻¹ H`, and that is the cheaper form."""
+        dropped = self.kept.index is not None
+        regular = (
+            self.model.rows is not None if dropped else self.model.noise is not None
+        )
+        cheaper = not (is_dense(self.prior) or sizes.is_small(len(self.kept)))
+        return self.complete and regular and cheaper
+
+    def factor(self, need: Need) -> Factor:
+        precision = None if need.allows_jitter else self.inverse()
+        if precision is not None:
+            return InverseFactor(precision, False)
+        # The prior may be singular where the posterior is not.
+        if not self._uses_prior_factor() or general.turns_dense(self):
+            return super().factor(need)
+        return PosteriorFactor(self, factor_of(self.prior, Need.DEFINITE))
+
+    def plan(self) -> str:
+        data = innovation_cov(self.prior, self.model).plan()
+        lazy = (
+            f"lazy: products, variances and draws use the factor of the data ({data})"
+        )
+        if self._uses_prior_factor():
+            return f"{lazy}; solves use the prior's ({self.prior.plan()})"
+        return f"{lazy}; solves are a {super().plan()}"
+
+    def _has_cheap_diagonal(self) -> bool:
+        return False
+
+
+class PosteriorFactor(Factor):
+    """The posterior precision is `(K⁻¹ + Hᵀ R⁻¹ H)[kept, kept]`."""
+
+    cov: Posterior
+    prior: Factor
+
+    @property
+    def diagonal_like(self) -> jax.ShapeDtypeStruct:
+        return self.cov.in_structure()
+
+    def _noisy(self) -> Evidence | None:
+        """The readings of the variables that are kept."""
+        model, kept = self.cov.model, self.cov.kept
+        if model.noise is None or kept.index is None:
+            return model.noise and model
+        assert model.rows is not None
+        still = Rows(
+            len(model.mask), None, model.rows.listed().take(kept.mask().flags())
+        )
+        return model.replace(mask=model.mask.keeping(still))
+
+    def solve(self, rhs: Columns) -> Columns:
+        kept, noisy = self.cov.kept, self._noisy()
+        field = kept.spread(rhs)
+        solved = self.prior.solve(field)
+        if noisy is not None:
+            weighted = noise_weight(noisy).matmul(noisy.design.matmul(field))
+            solved += noisy.design.transpose().matmul(weighted)
+        return self.cov.guard() * kept.take(solved)
+
+    def logdet(self) -> Scalar:
+        noisy = self._noisy()
+        logdet = self.prior.logdet() - without_jitter(self.cov.form().factor).logdet()
+        if noisy is not None and noisy.noise is not None:
+            logdet += factor_of(masked(noisy.noise, noisy.mask), Need.DEFINITE).logdet()
+        return self.cov.guard() * logdet

@@ -1,0 +1,289 @@
+"""The update in precision form: `inv(Q)` becomes `inv(Q + Hᵀ R⁻¹ H)`."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from .._core.algebra import Congruence, Sum, add, congruence, guarded
+from .._core.dense import Dense, is_dense
+from .._core.diagonal import Diagonal
+from .._core.factor import Factor, Need, Scalar, Vector
+from .._core.general import densified, factor_of
+from .._core.inverse import (
+    PINNED,
+    Inverse,
+    invert,
+    off_zero,
+    precision_factor,
+    softness,
+)
+from .._core.low_rank import LowRankUpdate
+from .._core.operator import Operator
+from .._core.refusal import about, require
+from .._core.restriction import Masked, masked, principal, submatrix
+from .._core.rows import Rows
+from .._numerics import dense, lu, roundoff, sizes
+from .._numerics.regularise import exceeds
+from .._numerics.roundoff import epsilon, positive_or_one
+from .evidence import CONTRADICTION, LOG_2PI, Evidence, Readings, Update
+
+UNRESOLVED = (
+    "The data fix some combinations of variables so much more tightly than others that "
+    "rounding loses the rest. Give `H` as a dense array, or nearly exact rows a noise "
+    "of exactly zero."
+)
+NO_WEIGHT = "Some of the data are exact, so they have no finite precision."
+
+
+def update_in_precision_form(prior: Inverse, evidence: Evidence) -> Update | None:
+    """None for a few dense or exact rows, which suit the covariance form better."""
+    readings = evidence.by_variable()
+    if readings is not None:
+        return read_variables(prior, readings)
+    (m, n), design, noise = evidence.design.shape, evidence.design, evidence.noise
+    if noise is None or isinstance(design, Dense) or isinstance(noise, Dense):
+        return None
+    like = noise if isinstance(noise, Diagonal) else invert(noise)
+    total = informed(prior.precision, design, like)
+    turns_dense = type(total) is Sum and m < n
+    if (evidence.some_exact or turns_dense) and sizes.fits_in_reserve(m, m):
+        return None
+    return _read_combinations(prior, evidence)
+
+
+def noise_weight(evidence: Evidence) -> Operator:
+    """The inverse of the noise on the rows that were seen, and zero elsewhere."""
+    noise, mask = evidence.noise, evidence.mask
+    if noise is None:
+        noise = Diagonal(jnp.zeros((), evidence.design.dtype), mask.size)
+    if isinstance(noise, Diagonal):
+        values = (
+            noise.values if mask.keep is None else jnp.where(mask.keep, noise.values, 1)
+        )
+        weight = require(values > 0, NO_WEIGHT) / values
+        return Diagonal(
+            weight if mask.keep is None else mask.keep * weight, mask.size, True
+        )
+    inverse = invert(masked(noise, mask)).promised()
+    return inverse if mask.keep is None else Masked(inverse, mask, 0.0)
+
+
+def informed(precision: Operator, design: Operator, weight: Operator) -> Operator:
+    """`Q + Hᵀ W H`. Dense rows stay apart, since adding them in could round Q away."""
+    pullback = design.transpose()
+    if not isinstance(design, Dense):
+        return add(precision, congruence(pullback, weight))
+    if is_dense(precision):
+        return Sum(precision, Congruence(pullback, weight))
+    core = weight.diagonal() if isinstance(weight, Diagonal) else densified(weight)
+    return LowRankUpdate(precision, design.matrix.T, core, positive=True)
+
+
+def precision_log_evidence(
+    prior: Inverse, updated: Factor, shift: Vector, data_terms: Scalar
+) -> Scalar:
+    """`data_terms` is −2 log p(y | x) at the posterior mean."""
+    energy = jnp.sum(shift * prior.precision.matmul(shift[:, None])[:, 0])
+    volume = updated.logdet() - precision_factor(prior.free_precision()).logdet()
+    return -0.5 * (data_terms + energy + volume)
+
+
+def _scaled_away(prior: Inverse) -> tuple[Inverse, Scalar | None]:
+    """The prior with no gain, and the result's gain: 0 if the prior's was."""
+    if prior.gain is None:
+        return prior, None
+    present = (prior.gain != 0) | (roundoff.nudge(prior.gain) > 0)
+    return prior.without_gain(), present.astype(prior.dtype)
+
+
+def nudged(noise: Readings, scale: Readings) -> Readings:
+    """The noise, with its zeros moved just enough to carry a derivative."""
+    return noise + lax.stop_gradient(
+        jnp.where(noise == 0, roundoff.nudge(noise) * scale, 0)
+    )
+
+
+def read_variables(
+    given: Inverse,
+    data: Evidence,
+    with_weights: Callable[[Operator, Scalar], Operator] | None = None,
+) -> Update:
+    """Noisy readings add to the diagonal, and exact ones pin their variables.
+
+    A structure that takes equal noise in its own way passes that as `with_weights`.
+    """
+    prior, gain = _scaled_away(given)
+    value, seen, soft = data.residual, data.seen, softness(prior.precision)
+    was_free = jnp.ones_like(seen) if prior.free is None else prior.free.flags()
+    noise, free, precision = data.noise, prior.free, prior.precision.replace()
+    if noise is None:
+        variance, exact = jnp.zeros_like(value), seen
+        free = data.mask.others() if free is None else free.keeping(data.mask.others())
+    elif (
+        isinstance(noise, Diagonal)
+        and noise.uniform
+        and (with_weights or data.mask.keep is None)
+    ):
+        # Equal noise keeps structures that pins, or a varying diagonal, would break.
+        even = off_zero(noise.values, jnp.min(soft))
+        variance, exact = jnp.full_like(value, even), jnp.zeros_like(seen)
+        if with_weights is None:
+            precision = add(precision, Diagonal(1 / even, len(value), True))
+            present = (nudged(noise.values, jnp.min(soft)) > 0).astype(value.dtype)
+            gain = present if gain is None else gain * present
+        else:
+            precision = with_weights(precision, 1 / even)
+    else:
+        variance = nudged(noise.diagonal(), soft)
+        exact = seen & (variance == 0)
+        weights = (seen & ~exact) / positive_or_one(variance)
+        precision = add(precision, Diagonal(weights, None, True))
+        unpinned = Rows(len(value), None, ~exact)
+        free = unpinned if free is None else free.keeping(unpinned)
+
+    cov = Inverse(precision.promised(), free, gain, True)
+    factor, noisy = precision_factor(cov.free_precision()), seen & ~exact
+    safe = jnp.where(noisy, variance, 1)
+    # Solving for the step from each tight reading keeps the digits of its misfit.
+    start = (was_free & seen & (variance < soft)) * value
+    force = (
+        noisy * (value - start) / safe - prior.precision.matmul(start[:, None])[:, 0]
+    )
+    step = cov.unpinned(factor.solve(cov.unpinned(force)[:, None])[:, 0])
+    movable = was_free if given.gain is None else was_free & (given.gain != 0)
+
+    def posterior() -> tuple[Vector, Operator]:
+        agrees = jnp.abs(value) <= 64 * epsilon(value.dtype) * data.size
+        valid = require(agrees | movable | ~exact, CONTRADICTION)
+        return valid * (start + step), guarded(cov, valid)
+
+    def log_evidence() -> Scalar:
+        misfit = jnp.sum(noisy * (value - start - step) ** 2 / safe + jnp.log(safe))
+        terms = misfit + data.count * LOG_2PI
+        valid = require(movable | ~exact, PINNED)
+        return valid * precision_log_evidence(prior, factor, start + step, terms)
+
+    return Update(posterior, log_evidence)
+
+
+def pin_and_drop(given: Inverse, data: Evidence, kept: Rows) -> tuple[Vector, Operator]:
+    """A conditional of a precision with no pins: `−Q_aa⁻¹ Q_ab y` and `inv(Q_aa)`."""
+    prior, gain = _scaled_away(given)
+    assert data.rows is not None and prior.free is None
+    cov = Inverse(principal(prior.precision, kept), None, None, True)
+    pull = submatrix(prior.precision, kept, data.rows).matmul(data.residual[:, None])
+    if gain is not None:
+        agrees = jnp.abs(data.residual) <= 64 * epsilon(gain.dtype) * data.size
+        gain *= require(agrees | (given.gain != 0), CONTRADICTION)
+        pull *= 0 * gain + 1
+    return -cov.matmul(pull)[:, 0], cov.replace(gain=gain)
+
+
+def _read_combinations(given: Inverse, evidence: Evidence) -> Update:
+    """Many structured rows, each with a weight."""
+    prior, gain = _scaled_away(given)
+    design, noise = evidence.design, evidence.noise
+    if isinstance(noise, Diagonal):
+        evidence = evidence.replace(
+            noise=_stiff_springs(prior.precision, design, noise)
+        )
+    weight = noise_weight(evidence)
+    cov = Inverse(
+        informed(prior.precision, design, weight).promised(), prior.free, gain, True
+    )
+    factor = precision_factor(cov.free_precision())
+    force = design.transpose().matmul(weight.matmul(evidence.residual[:, None]))
+    shift = cov.unpinned(factor.solve(cov.unpinned(force)))[:, 0]
+    # The sum is stored rounded, so its rounding must not rival the prior anywhere.
+    added = lax.stop_gradient(cov.precision.magnitude() - prior.precision.magnitude())
+    added = cov.unpinned(jnp.maximum(added, 0))
+    clear = exceeds(factor.solve, added, 16 * epsilon(added.dtype))
+    valid = require(clear | jnp.any(jnp.isnan(shift)), UNRESOLVED)
+
+    def log_evidence() -> Scalar:
+        assert evidence.noise is not None
+        miss = evidence.after(shift).residual[:, None]
+        with about("noise"):
+            spread = factor_of(masked(evidence.noise, evidence.mask), Need.DEFINITE)
+        terms = jnp.sum(miss * weight.matmul(miss)) + spread.logdet()
+        terms += evidence.count * LOG_2PI
+        return valid * precision_log_evidence(prior, factor, shift, terms)
+
+    return Update(lambda: (valid * shift, guarded(cov, valid)), log_evidence)
+
+
+def _row_softness(design: Operator, soft: Vector) -> Readings:
+    """`Σⱼ Hᵢⱼ² softⱼ`: how far each row could move with the other variables held."""
+    return lax.stop_gradient(congruence(design, Diagonal(soft)).diagonal())
+
+
+def _stiff_springs(precision: Operator, design: Operator, noise: Diagonal) -> Diagonal:
+    """Exact rows as springs far stiffer than the prior."""
+    if noise.uniform:
+        scale = jnp.min(softness(precision)) * _typical_square(design)
+    else:
+        scale = positive_or_one(_row_softness(design, softness(precision)))
+    return with_floor(noise, scale)
+
+
+def with_floor(noise: Diagonal, scale: Array) -> Diagonal:
+    """Zero noise as √ε of `scale`, which balances its bias against rounding."""
+    share = jnp.maximum(epsilon(noise.dtype) ** 0.5, roundoff.nudge(noise.values))
+    floor = lax.stop_gradient(jnp.where(noise.values == 0, share * scale, 0))
+    return Diagonal(noise.values + floor, noise.size, True)
+
+
+def _typical_square(design: Operator) -> Scalar:
+    image = design.matmul(roundoff.probe(design.shape[1], design.dtype))
+    return positive_or_one(lax.stop_gradient(jnp.mean(image**2)))
+
+
+def stiffened(given: Inverse, evidence: Evidence) -> tuple[Inverse, Diagonal, Evidence]:
+    """Move part of each reading's weight into the prior, which may be what anchors it.
+
+    That part is no stiffer than the prior, so adding it rounds nothing away. Returns
+    the new prior, the weights that moved, and the evidence with the noise that is left.
+    """
+    prior, design, noise = given.without_gain(), evidence.design, evidence.noise
+    (m, n), soft = design.shape, softness(prior.precision)
+    unit = Diagonal(jnp.ones(m, prior.dtype), None, True)
+    if type(informed(prior.precision, design, unit)) is Sum and sizes.fits_in_reserve(
+        m, n
+    ):
+        design = Dense(densified(design))
+    if isinstance(design, Dense):
+        flat = 1 / positive_or_one(
+            jnp.max(lax.stop_gradient(design.matrix) ** 2, axis=0, initial=0)
+        )
+        soft = jnp.where(prior.precision.magnitude() > 0, soft, flat)
+    slack = positive_or_one(_row_softness(design, soft))
+    if noise is None:
+        weights = evidence.seen / slack
+    elif isinstance(noise, Diagonal):
+        weights = evidence.seen / jnp.maximum(
+            slack, 2 * lax.stop_gradient(noise.values)
+        )
+        noise = Diagonal(noise.values / (1 - noise.values * weights), None, True)
+    else:
+        matrix = densified(masked(noise, evidence.mask))
+        own = positive_or_one(lax.stop_gradient(dense.diagonal(matrix)))
+        bound = jnp.sum(
+            jnp.abs(lax.stop_gradient(matrix)) * jnp.sqrt(own[:, None] / own), 1
+        )
+        weights = evidence.seen / jnp.maximum(slack, 2 * bound)
+        root = jnp.sqrt(positive_or_one(weights))
+        scaled = root[:, None] * matrix * root
+        kept = dense.add_diagonal(-scaled * evidence.seen, 1)
+        left = lu.solve(kept, lu.factorise(kept), scaled) / root[:, None] / root
+        noise = Dense(dense.symmetrize(left), True)
+    moved = Diagonal(weights, None, True)
+    precision = informed(prior.precision, design, moved)
+    if type(precision) is Sum and not is_dense(precision):  # Too large to go dense.
+        return prior, Diagonal(0 * weights), evidence
+    return (
+        Inverse(precision, prior.free, None, True),
+        moved,
+        evidence.replace(noise=noise),
+    )

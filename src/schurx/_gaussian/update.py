@@ -1,0 +1,299 @@
+"""Conditioning on `y = H x + ε`, from the arguments to the choice of formula.
+
+Every call that conditions takes the same three steps:
+
+1. Convert and verify each argument.
+2. Normalise the evidence: masks, repeated readings, very tall designs.
+3. Update, by a closed form if the structure has one, and otherwise in precision form
+   or covariance form. A careful attempt turns the latter into square-root form.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from .._core import rules
+from .._core.algebra import Picker
+from .._core.checked import checked
+from .._core.dense import Dense
+from .._core.diagonal import Diagonal
+from .._core.factor import Need, Scalar, Vector
+from .._core.foreign import formed_if_short
+from .._core.general import verified, verified_variances
+from .._core.inputs import (
+    MatrixLike,
+    Precise,
+    VectorLike,
+    as_gaussian,
+    as_mask,
+    as_operator,
+    as_rows,
+    common_dtype,
+    is_operator,
+    real_array,
+)
+from .._core.inverse import Inverse
+from .._core.operator import Operator
+from .._core.refusal import Guard, about, is_traced, require_finite, unless_cancelled
+from .._core.restriction import masked
+from .._core.rows import Rows
+from .covariance_form import read_cov
+from .evidence import Evidence, Update, guarded_update, pooled
+from .noise import NoiseLike, as_noise, verified_noise
+from .posterior import update_in_covariance_form
+from .precision_form import update_in_precision_form
+from .tall import compressed
+
+
+def observe(
+    loc: VectorLike,
+    cov: MatrixLike,
+    H: MatrixLike | None,
+    y: VectorLike,
+    noise: NoiseLike | None = None,
+    *,
+    mask: VectorLike | None = None,
+) -> tuple[Vector, Operator]:
+    """The posterior mean and covariance of all of x, given `y = H x + ε`.
+
+    With `S = H cov Hᵀ + noise`, they are `loc + cov Hᵀ S⁻¹ (y − H loc)` and the lazy
+    `cov − cov Hᵀ S⁻¹ H cov`. That costs O(m³) and m products with `cov`, or O(mn²) when
+    the m rows far outnumber the n variables. `inv(Q)` gives `inv(Q + Hᵀ R⁻¹ H)`.
+
+    Args:
+        loc: The prior mean, `(n,)`.
+        cov: The prior covariance, n × n.
+        H: An m × n matrix, m indices (repeats allowed), or None for the identity.
+        y: The data, `(m,)`.
+        noise: A variance, m variances or a covariance. None makes the data exact.
+        mask: True where `y` was seen. The other entries may hold NaN.
+
+    Examples:
+        >>> import schurx as sx
+        >>> mean, cov = sx.observe([0], [[1]], [0, 0], [1, 2], noise=1)
+        >>> print(mean, sx.variance(cov))
+        [1.] [0.33333333]
+    """
+    return _observe(_converted(loc, cov, H, y, noise, mask))
+
+
+def log_evidence(
+    loc: VectorLike,
+    cov: MatrixLike,
+    H: MatrixLike | None,
+    y: VectorLike,
+    noise: NoiseLike | None = None,
+    *,
+    mask: VectorLike | None = None,
+) -> Scalar:
+    """`log N(y | H loc, H cov Hᵀ + noise)`, with the arguments and cost of `observe`.
+
+    Examples:
+        >>> import schurx as sx
+        >>> round(float(sx.log_evidence([0], [[1]], None, [1], noise=1)), 4)
+        -1.5155
+    """
+    return _log_evidence(_converted(loc, cov, H, y, noise, mask))
+
+
+def impute(
+    loc: VectorLike, cov: MatrixLike, values: VectorLike, mask: VectorLike | None = None
+) -> tuple[Vector, Operator]:
+    """Fill the gaps in `values`. Entries that were seen are kept, with variance 0.
+
+    The result has the full size, so each row of a `vmap` may have its own gaps.
+
+    Args:
+        loc: The mean, `(n,)`.
+        cov: The covariance, n × n.
+        values: The data, `(n,)`. Without a mask, NaN marks a gap.
+        mask: True where `values` was seen.
+
+    Examples:
+        >>> import schurx as sx
+        >>> mean, cov = sx.impute([0, 0], [[2, 1], [1, 2]], [1, float("nan")])
+        >>> mean.round(6).tolist(), sx.variance(cov).round(6).tolist()
+        ([1.0, 0.5], [0.0, 1.5])
+    """
+    if mask is None:
+        array = real_array(values, "values")
+        mask = ~(jnp.isnan(array) if is_traced(array) else np.isnan(array))
+    return _observe(_converted(loc, cov, None, values, None, mask, "values"))
+
+
+# 1. Convert and verify
+
+
+class Model(NamedTuple):
+    """Arguments of the right shapes and types, whose values are yet to be checked."""
+
+    loc: Precise
+    cov: Operator
+    design: Operator
+    data: Precise
+    noise: Operator | None
+    mask: Rows
+    valid: Guard
+    """NaN if traced indices were bad."""
+    name: str
+    """What the caller calls the data."""
+    some_exact: bool = False
+
+
+def _converted(
+    loc: VectorLike,
+    cov: MatrixLike,
+    H: MatrixLike | None,
+    y: VectorLike,
+    noise: NoiseLike | None,
+    mask: VectorLike | None,
+    name: str = "y",
+) -> Model:
+    dtype = common_dtype(loc, cov, H, y, noise)
+    mean, cov = as_gaussian(loc, cov, dtype)
+    design, valid = _as_design(H, dtype, cov.shape[0])
+    m = design.shape[0]
+    data = Precise.of(y, name, dtype, (m,))
+    if isinstance(design, Dense) and not is_operator(H):
+        data = _less_the_cast_of(real_array(H, "H"), real_array(loc, "loc"), data)
+    spread, zeros = (None, m) if noise is None else as_noise(noise, dtype, m)
+    spread = None if zeros == m else spread
+    rows = as_mask(mask, "mask", m)
+    return Model(mean, cov, design, data, spread, rows, valid, name, zeros > 0)
+
+
+def _as_design(
+    H: MatrixLike | None, dtype: DTypeLike, n: int
+) -> tuple[Operator, Guard]:
+    if H is None:
+        return Picker(Rows(n), jnp.dtype(dtype)), 1.0
+    if not is_operator(H) and real_array(H, "H").ndim == 1:
+        rows, valid = as_rows(H, "H", n, repeats=True)
+        return Picker(rows, jnp.dtype(dtype)), valid
+    return as_operator(H, "H", dtype, (None, n)), 1.0
+
+
+def _less_the_cast_of(
+    H: Array | np.ndarray, loc: Array | np.ndarray, y: Precise
+) -> Precise:
+    """A large `loc` would magnify what casting `H` to float32 rounds off."""
+    if (
+        y.rest is None
+        or not isinstance(H, np.ndarray)
+        or not isinstance(loc, np.ndarray)
+    ):
+        return y
+    if H.dtype != np.float64 or not loc.any():
+        return y
+    lost = np.nan_to_num((H - H.astype(y.rest.dtype)) @ loc, posinf=0, neginf=0)
+    return y._replace(rest=y.rest - lost.astype(y.rest.dtype))
+
+
+def verified_evidence(model: Model, advice: str) -> tuple[Evidence, Guard]:
+    """The evidence about `x − loc`, with nothing in the rows that were not seen."""
+    design, noise, mask = (
+        formed_if_short(model.design, model.cov),
+        model.noise,
+        model.mask,
+    )
+    if isinstance(design, Dense):
+        design = Dense(mask.take(design.matrix))
+    data = model.data.map(mask.take)
+    expected = model.loc.map(lambda loc: mask.take(design.matmul(loc[:, None])[:, 0]))
+    valid = model.valid * require_finite(data.value, model.name, advice)
+    valid *= require_finite(model.loc.value, "loc") * require_finite(
+        expected.value, "H"
+    )
+    residual, size = data.minus(expected), jnp.abs(data.value) + jnp.abs(expected.value)
+    if data.rest is not None and not isinstance(design, Picker):
+        # The caller gave more digits than a float32 product with `loc` keeps.
+        largest = jnp.max(jnp.abs(residual), initial=0)
+        valid *= unless_cancelled(largest, jnp.max(size, initial=0))
+    if noise is not None:
+        if isinstance(noise, Dense) or (
+            isinstance(noise, Diagonal) and not noise.uniform
+        ):
+            noise = masked(noise, mask)
+        valid *= verified_noise(noise, mask)
+        if noise._has_cheap_diagonal():
+            # A mean is judged in posterior deviations, which little noise makes tiny.
+            spread, pull = (
+                jnp.sqrt(noise.diagonal()),
+                jnp.abs(residual) * len(mask) ** 0.25,
+            )
+            valid *= unless_cancelled(jnp.where(spread > 0, spread, pull), pull)
+    evidence = Evidence(
+        design, residual, size, noise, mask, some_exact=model.some_exact
+    )
+    return evidence, valid
+
+
+def verified_prior(prior: Operator, evidence: Evidence) -> Guard:
+    """Check what the update reads. With no noise, factorising it does the rest."""
+    need = Need.SYMMETRIC if evidence.noise is None else Need.SEMIDEFINITE
+    rows = evidence.rows
+    with about("covariance"):
+        if isinstance(prior, Inverse):
+            return verified(prior, Need.SEMIDEFINITE)
+        valid = verified_variances(prior)
+        if rows is None:
+            return valid * verified(
+                read_cov(prior, evidence.design), need, evidence.mask
+            )
+        return valid * verified(
+            prior, need, rows.mask() if len(rows) > rows.size else rows
+        )
+
+
+def condition(prior: Operator, evidence: Evidence) -> Update:
+    """The update of a prior that has yet to be checked."""
+    valid = verified_prior(prior, evidence)
+    return guarded_update(update(prior, evidence), valid)
+
+
+# 2. Normalise, and 3. update
+
+
+def update(prior: Operator, evidence: Evidence) -> Update:
+    """What checked evidence does to a checked prior of zero mean."""
+
+    def choose_a_form(evidence: Evidence) -> Update:
+        found = rules.updates(prior, evidence)
+        if found is None and isinstance(prior, Inverse):
+            found = update_in_precision_form(prior, evidence)
+        return found or compressed(prior, evidence).then(in_covariance_form)
+
+    def in_covariance_form(evidence: Evidence) -> Update:
+        return update_in_covariance_form(prior, evidence)
+
+    return pooled(evidence).then(choose_a_form)
+
+
+def _conditioned(model: Model) -> Update:
+    evidence, valid = verified_evidence(model, "Leave gaps out with `mask`.")
+    return guarded_update(condition(model.cov, evidence), valid)
+
+
+@checked
+def _observe(model: Model) -> tuple[Vector, Operator]:
+    shift, cov = _conditioned(model).posterior()
+    mean = model.loc.value + shift
+    if isinstance(model.design, Picker) and (model.noise is None or model.some_exact):
+        # What was seen exactly comes back exactly, not just to round-off.
+        exact = model.mask.flags() & (
+            model.noise is None or model.noise.diagonal() == 0
+        )
+        rows = model.design.rows.keeping(Rows(len(exact), None, exact))
+        counts = rows.spread(jnp.ones_like(model.data.value))
+        given = rows.spread(model.data.value) / jnp.maximum(counts, 1)
+        mean += lax.stop_gradient(jnp.where(counts > 0, given - mean, 0))
+    return mean, cov
+
+
+@checked
+def _log_evidence(model: Model) -> Scalar:
+    return _conditioned(model).log_evidence()

@@ -1,0 +1,83 @@
+"""Every size at which a method changes. None of them changes a verdict.
+
+The two memory limits are the exception, and the manual states both.
+"""
+
+import math
+
+DENSE_LIMIT_BYTES = 8 * 2**30
+MOST_GAPS = 4096
+"""The most cells of a grid that are eliminated as one dense block."""
+MOST_REFINED = 4096
+"""The most variances that are refined, at a product each."""
+
+
+def fits_in_reserve(*shape: int) -> bool:
+    """Whether a fallback may use such an array, which `jit` reserves needed or not."""
+    return math.prod(shape) <= 4096**2
+
+
+def is_tiny(n: int) -> bool:
+    """Whether a dense factor costs less to make than any way of avoiding it."""
+    return n <= 64
+
+
+def is_small(n: int) -> bool:
+    """Whether n products or solves are affordable with any structure."""
+    return n <= 256
+
+
+def is_small_grid(cells: int) -> bool:
+    """Whether a dense factor is quicker than eliminating gaps."""
+    return cells <= 1024
+
+
+def is_tall(rows: int, variables: int) -> bool:
+    """Whether readings so outnumber the variables that pooling them pays."""
+    return rows > 2 * variables > 0 and not is_tiny(rows)
+
+
+def is_tall_map(rows: int, columns: int) -> bool:
+    """Whether `J K Jᵀ` is better held as a low rank than as its entries."""
+    return rows > max(columns, 16)
+
+
+def is_wide_map(rows: int, columns: int) -> bool:
+    """Whether `J K Jᵀ` is so much smaller than its parts that it should replace them."""
+    return 2 * rows <= columns
+
+
+def is_narrow(count: int, size: int) -> bool:
+    """Whether a dense block is no larger than a few columns of the whole."""
+    return count**2 <= 4 * size
+
+
+def is_worth_eliminating(count: int) -> bool:
+    """Whether a marginal of a structured precision is formed, at a solve a row."""
+    return count <= 512
+
+
+def is_few(count: int, size: int) -> bool:
+    """Whether a dense block on `count` of `size` rows beats one on all the others."""
+    return count <= min(size // 2, MOST_GAPS)
+
+
+def is_sliver(count: int, size: int) -> bool:
+    """Whether reading `count` rows of a stored matrix beats one pass over all."""
+    return is_small(size) or 16 * count <= size
+
+
+def has_few_gaps(most_gaps: int | None) -> bool:
+    """Whether gaps can be eliminated. A traced mask is given the chance."""
+    return most_gaps is None or most_gaps <= MOST_GAPS
+
+
+def rounded_up(count: int) -> int:
+    """At most an eighth more, so that like counts share compiled code."""
+    step = max(32, 2 ** (count.bit_length() - 4))
+    return max(-(-count // step), 1) * step
+
+
+def is_quick_to_check(n: int) -> bool:
+    """Whether a Cholesky test costs little beside forming the matrix."""
+    return n <= 2048

@@ -1,0 +1,5 @@
+"""Block-tridiagonal matrices: the precisions of Markov chains."""
+
+from .operator import BlockTriDiag
+
+__all__ = ["BlockTriDiag"]
