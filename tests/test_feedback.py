@@ -60,3 +60,19 @@ def test_one_reading_at_a_time_gives_the_joint_update(name, design, steps):
         return mean, sx.variance(cov)
 
     assert_close(all_steps(one), expected)
+
+
+@pytest.mark.parametrize(("n", "m"), [(100, 70), slow(300, 200), slow(300, 20)])
+def test_adding_noise_between_updates_keeps_the_program_bounded(n, m):
+    prior, rng = structures.toeplitz(n), np.random.default_rng(0)
+    mean, cov = np.zeros(n), prior.build(jax.numpy.ones(()))
+    exact, sizes = (mean, prior.matrix(1.0)), []
+    for _ in range(5):
+        rows, y = rng.permutation(n)[:m], rng.normal(size=m)
+        cov = sx.add_noise(cov, 0.05)
+        sizes.append(program_size(mean, cov, rows, y))
+        assert len(sizes) < 3 or sizes[-1] <= 2.2 * sizes[1], sizes
+        mean, cov = sx.observe(mean, cov, rows, y, 0.1)
+        ahead = exact[0], exact[1] + 0.05 * np.eye(n)
+        exact = dense_observe(*ahead, np.eye(n)[rows], y, 0.1 * np.eye(m))[:2]
+    assert_close((mean, sx.variance(cov)), (exact[0], np.diag(exact[1])))

@@ -6,6 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 from oracle import DIGITS, convert, dense_problem
 from support import assert_close, dense_observe, diagonal, rbf
 from tiers import slow
@@ -271,3 +272,33 @@ def test_a_posterior_matrix_can_be_sampled(dtype, step, way):
         centred = np.asarray(WAYS[way](draws)(K)) - mean
     sd = np.sqrt(np.diag(cov))
     assert np.abs((centred.T @ centred / 8000 - cov) / np.outer(sd, sd)).max() < 0.1
+
+
+def walk(steps, stiffness=1):
+    ends = np.r_[np.full(steps - 1, 2), 1]
+    springs = scipy.sparse.diags(
+        [-1, ends, -1], [-1, 0, 1], (steps, steps), dtype=float
+    )
+    return (stiffness * springs).astype("f4")
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        sx.Sparse,
+        slow(lambda Q: Q.toarray()),
+        slow(
+            lambda Q: sx.BlockTriDiag(*(Q.diagonal(k)[:, None, None] for k in (0, -1)))
+        ),
+    ],
+)
+def test_one_far_anchor_holds_a_field_and_round_off_does_not(hold):
+    with jax.enable_x64(False):
+        variance = sx.variance(sx.inv(hold(walk(3000, 0.3))))
+        np.testing.assert_allclose(variance, np.arange(1, 3001) / 0.3, 1e-4)
+        for seed in range(4):
+            weights = np.random.default_rng(seed).uniform(0.1, 1, 2999).astype("f4")
+            degree = np.r_[weights, 0].astype("f4") + np.r_[0, weights].astype("f4")
+            loose = scipy.sparse.diags([-weights, degree, -weights], [-1, 0, 1])
+            with pytest.raises(ValueError, match="not anchored"):
+                sx.variance(sx.inv(hold(loose)))

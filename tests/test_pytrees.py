@@ -112,3 +112,12 @@ def test_a_stored_factor_is_used(name, n):
     log_prob = scipy.stats.multivariate_normal(zero, P).logpdf(zero + 1)
     for run in (call, eqx.filter_jit(call)):
         assert_close(run(zero, *stored), gap / 2 if name == "kl" else log_prob)
+
+
+@pytest.mark.parametrize("place", [(1, 1), (1, 2)])
+def test_a_large_entry_hides_no_change_to_a_small_one(place):
+    with jax.enable_x64(False):
+        stored = sx.factorize(np.diag(np.float32([1e8, 1, 1])))
+        entries = stored.entries.at[place].set(0.5).at[place[::-1]].set(0.5)
+        with pytest.raises(ValueError, match="changed after"):
+            sx.solve(eqx.tree_at(lambda A: A.entries, stored, entries), [1, 1, 1])

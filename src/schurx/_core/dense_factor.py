@@ -26,6 +26,7 @@ class CholeskyFactor(RegularisedFactor):
         fixed, given = lax.stop_gradient((matrix, magnitude))
         n, dtype, size = len(matrix), matrix.dtype, roundoff.units_of(given)
         least = roundoff.least_eigenvalue(dtype, n, refinable)
+        rounded = size * roundoff.share_rounded(lambda: fixed.sum(axis=1), size)
 
         def jitter(level: Scalar) -> Vector:
             # The last rung is for variances that cancelled to noise before we saw them.
@@ -36,7 +37,7 @@ class CholeskyFactor(RegularisedFactor):
             lower = dense.cholesky(dense.add_diagonal(fixed, jitter(level)))
             # Jitter has no scale to go by when the whole diagonal is zero.
             scaled = jnp.any(given > 0) | (level <= 8 * roundoff.epsilon(dtype))
-            return lower, scaled & cholesky.is_definite(lower, size, least)
+            return lower, scaled & cholesky.is_definite(lower, rounded, least)
 
         # If a better method follows a failure, jitter would only hide the need for it.
         lower, level, valid = regularise(

@@ -112,6 +112,11 @@ def dense_root(
     return spoiled(CholeskyFactor.of(matrix, magnitude, need, refinable), symmetric)
 
 
+def share_rounded(operator: "Operator", magnitude: Vector) -> Vector | float:
+    ones = jnp.ones_like(magnitude)[:, None]
+    return roundoff.share_rounded(lambda: operator.matmul(ones)[:, 0], magnitude)
+
+
 def is_refinable(operator: "Operator") -> bool:
     """Whether a square-root factor would keep more digits, and would fit in memory."""
     if not operator._keeps_digits():

@@ -321,9 +321,10 @@ def _product(operator: Operator, vector: Vector) -> tuple[list[Array], Guard]:
     if not effort.requested():
         return [product], jnp.ones(())
     # The verdict must not read the vector, or the product could not be transposed.
-    return [product], guard_of(
-        operator.matmul(jnp.ones((len(vector), 1), vector.dtype))
-    )
+    # Transposed, the `where` stops the NaN of an attempt that another will replace.
+    valid = guard_of(operator.matmul(jnp.ones((len(vector), 1), vector.dtype)))
+    vector = jnp.where(jnp.isnan(valid), 0, vector)
+    return [operator.matmul(vector[:, None])[:, 0]], valid
 
 
 def _tridiagonal(operator: Operator) -> tuple[Array, Array, Array]:

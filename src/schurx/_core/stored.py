@@ -23,18 +23,43 @@ STALE = (
 _RUN = 256
 
 
-def _checksums(tree: Any, dtype: jnp.dtype) -> Float[Array, "2 runs"]:
-    """For each run of entries of each array, a weighted sum and the largest size."""
-    sums = [jnp.zeros((2, 0), dtype)]
-    for leaf in jax.tree.leaves(frozen(tree)):
-        if eqx.is_array(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            length = max(min(leaf.size, _RUN), 1)
-            flat = jnp.pad(jnp.ravel(leaf).astype(dtype), (0, -leaf.size % length))
-            runs = jnp.where(jnp.isinf(flat), 0, flat).reshape(-1, length)
-            wave = roundoff.probe(length, dtype)[:, 0]
-            weighted = jnp.sum(runs * ((wave + jnp.sign(wave)) / (2 * _RUN)), axis=1)
-            sums.append(jnp.stack([weighted, jnp.max(jnp.abs(runs), axis=1) / _RUN]))
-    return jnp.concatenate(sums, axis=1)
+def _arrays(tree: Any, dtype: jnp.dtype) -> list[Array]:
+    # XLA could compute an array twice, and round it differently each time.
+    leaves = lax.optimization_barrier(
+        jax.tree.leaves(eqx.filter(frozen(tree), eqx.is_array))
+    )
+    return [
+        jnp.where(jnp.isinf(leaf), 0, leaf).astype(dtype)
+        for leaf in leaves
+        if leaf.size and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    ]
+
+
+def _by_runs(array: Array, run: int = _RUN) -> Float[Array, "2 runs"]:
+    """For each run of entries, a weighted sum and the size of its largest term."""
+    length = min(array.size, run)
+    runs = jnp.pad(jnp.ravel(array), (0, -array.size % length)).reshape(-1, length)
+    wave = roundoff.probe(length, array.dtype)[:, 0]
+    weighted = jnp.sum(runs * ((wave + jnp.sign(wave)) / (2 * length)), axis=1)
+    return jnp.stack([weighted, jnp.max(jnp.abs(runs), axis=1) / length])
+
+
+def _in_own_units(array: Array) -> list[Float[Array, "2 runs"]]:
+    """Checksums in which a large entry hides no change to a small one."""
+    if array.ndim < 2:
+        return [_by_runs(array, 1)]
+    if array.shape[-1] == array.shape[-2]:
+        scale = jnp.sqrt(jnp.abs(jnp.diagonal(array, axis1=-2, axis2=-1)))
+        unit = roundoff.positive_or_one(scale)[..., None]
+        return [_by_runs(scale, 1), _by_runs(array / unit / unit.mT)]
+    scale = jnp.max(jnp.abs(array), axis=-2, keepdims=True)
+    return [_by_runs(scale, 1), _by_runs(array / roundoff.positive_or_one(scale))]
+
+
+def _checksums(source: Any, factor: Factor, dtype: jnp.dtype) -> Float[Array, "2 runs"]:
+    sums = [part for array in _arrays(source, dtype) for part in _in_own_units(array)]
+    sums += map(_by_runs, _arrays(factor, dtype))
+    return jnp.concatenate([jnp.zeros((2, 0), dtype), *sums], axis=1)
 
 
 class Stored(eqx.Module):
@@ -58,7 +83,7 @@ class Stored(eqx.Module):
         if isinstance(factor, CholeskyFactor):
             # The operator holds the live matrix, and takes all of the gradient.
             factor = dataclasses.replace(frozen(factor), matrix=None)  # type: ignore[arg-type]
-        checksums = _checksums((source, factor), dtype)[0]
+        checksums = _checksums(source, factor, dtype)[0]
         stored = cls(
             factor, checksums, jnp.ones((), dtype), portable, effort.requested()
         )
@@ -81,7 +106,7 @@ class Stored(eqx.Module):
             return factor
         for retry in self.retries:
             effort.reached(retry)
-        sums, sizes = _checksums((source, factor), self.one.dtype)
+        sums, sizes = _checksums(source, factor, self.one.dtype)
         bound = 256 * roundoff.epsilon(sums.dtype) * sizes
         same = jnp.all(jnp.abs(sums - lax.stop_gradient(self.checksums)) <= bound)
         if isinstance(factor, CholeskyFactor):

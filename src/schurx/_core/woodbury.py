@@ -26,6 +26,7 @@ from .factor import (
     RegularisedFactor,
     Scalar,
     Vector,
+    frozen,
     implicit_solve,
     regularise,
     spoiled,
@@ -108,12 +109,12 @@ class WoodburyFactor(RegularisedFactor):
         core = matmul(inverse_basis, matmul(core, inverse_basis.T))
         gram = rest.gram(U)
         capacitance = dense.add_diagonal(matmul(core, gram), 1)
-        frozen = lu.factorise(capacitance)
-        shrink, logdet = lu.inverse(capacitance, frozen), lu.logdet(capacitance, frozen)
+        parts = lu.factorise(capacitance)
+        shrink, logdet = lu.inverse(capacitance, parts), lu.logdet(capacitance, parts)
         valid = _verify_capacitance(core, gram, shrink, need)
         pivots = None
         if rows is not None:
-            own, left = rows.take(base.diagonal()), matmul(shrink, core)
+            own, left = rows.take(base.diagonal()) + ~rows.flags(), matmul(shrink, core)
             schur = _pivot_block(own, rows.take(U), left, gram, need)
             pivots, logdet = _Pivots(rows, schur), logdet + schur.logdet()
         valid = (valid * guard_of(logdet)).astype(U.dtype)
@@ -164,12 +165,33 @@ class WoodburyFactor(RegularisedFactor):
         core = self.valid * matmul(self.shrink, self.core)
         if self.pivots is None:
             return dense.symmetrize(core)
+        return self._after_pivots(core, self.pivots.rows.take(self.U))
+
+    def graded_posterior(self) -> tuple[Core, Core]:
+        """The same as `(basis, core)`, where rounding the core loses no direction.
+
+        Each direction that only the pivot rows fix becomes an axis.
+        """
+        assert self.pivots is not None
+        core = self.valid * matmul(self.shrink, self.core)
+        picked, own = map(self.pivots.rows.take, (self.U, self.base.diagonal()))
+        unit = jnp.sqrt(roundoff.units_of(jnp.abs(dense.diagonal(frozen(core)))))
+        spread, length, (rotation, _, _) = _by_strength(picked * unit, own)
+        basis, back = unit[:, None] * rotation, rotation.T / unit
+        core = self._after_pivots(
+            matmul(back, matmul(core, back.T)), matmul(picked, basis)
+        )
+        valid = unless_cancelled(jnp.where(spread > 0, spread, length), length)
+        return matmul(self.basis, basis), valid * core
+
+    def _after_pivots(self, core: Core, picked: Core) -> Core:
+        """Joseph's form of the update by the pivot rows."""
+        assert self.pivots is not None
         rows, schur = self.pivots
-        picked, own = rows.take(self.U), rows.take(self.base.diagonal())
         gain = schur.solve(matmul(picked, core.T)).T
         left = jnp.eye(len(core), dtype=core.dtype) - matmul(gain, picked)
-        joseph = matmul(left, matmul(core, left.T)) + matmul(gain * own, gain.T)
-        return dense.symmetrize(joseph)
+        noise = matmul(gain * rows.take(self.base.diagonal()), gain.T)
+        return dense.symmetrize(matmul(left, matmul(core, left.T)) + noise)
 
     def inverse_diagonal(self) -> Vector:
         if not self.base.symmetric:
@@ -210,7 +232,22 @@ def _pivot_rows(diagonal: Vector, U: Columns, core: Core) -> Rows:
     lean = jnp.log(_magnitude(diagonal, U, core)) - jnp.log(diagonal)
     # Only float32 has a linear-time top-k on the CPU.
     score = jnp.where(diagonal > 0, lean, jnp.inf).astype(jnp.float32)
-    return Rows(len(diagonal), top_indices(score, U.shape[1]))
+    rows = Rows(len(diagonal), top_indices(score, U.shape[1]))
+    # A row that repeats another would make their block singular, and needs no pivot.
+    picked = rows.take(U) * jnp.sqrt(jnp.abs(dense.diagonal(core)))
+    own = rows.take(diagonal)
+    _, _, (_, triangle, order) = _by_strength(picked, own)
+    least = roundoff.epsilon(U.dtype) ** 0.25 * jnp.linalg.norm(triangle, axis=0)
+    keep = (jnp.abs(dense.diagonal(triangle)) >= least) | ~(own[order] > 0)
+    return Rows(rows.size, rows.indices()[order], keep)
+
+
+def _by_strength(picked: Core, own: Vector) -> tuple[Vector, Vector, tuple]:
+    """Each row's deviation and length, and the QR of the rows in units of the first."""
+    picked, own = lax.stop_gradient((picked, own))
+    spread, length = jnp.sqrt(jnp.abs(own)), jnp.linalg.norm(picked, axis=1)
+    unit = roundoff.positive_or_one(spread + roundoff.epsilon(own.dtype) * length)
+    return spread, length, lapack.pivoted_qr(picked.T / unit)
 
 
 def _graded_basis(rest: Factor, U: Columns, core: Core) -> tuple[Core, Core]:

@@ -7,7 +7,7 @@ from .._core.diagonal import Diagonal
 from .._core.factor import Need, Scalar, Vector
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
-from .._core.refusal import about
+from .._core.refusal import about, guard_of
 from .._core.restriction import principal
 from .._core.rows import Rows
 from .._core.woodbury import WoodburyFactor
@@ -75,11 +75,12 @@ def _update_low_rank(nested: LowRankUpdate, evidence: Evidence) -> Update | None
         weights, coefficients = solver.split(read.residual[:, None])
         valid = read.verify_fit(solver, weights[:, 0], innovation.magnitude())
         shift = own * rows.spread(weights[:, 0]) + matmul(prior.U, coefficients)[:, 0]
-        share = _kept_share(own, data)
+        share, (basis, core) = _kept_share(own, data), solver.graded_posterior()
+        valid *= guard_of(core)
         cov = LowRankUpdate(
             Diagonal(share * own, None, prior.base.semidefinite),
-            share[:, None] * matmul(prior.U, solver.basis),
-            valid * solver.posterior_core(),
+            share[:, None] * matmul(prior.U, basis),
+            valid * core,
             positive=prior.positive and prior.base.semidefinite,
         )
         return valid * shift, cov

@@ -235,7 +235,7 @@ class CovarianceForm:
         if not self.prior._keeps_digits() or self.evidence.noise is None:
             return valid
         least = 64 * roundoff.arithmetic_epsilon(variances.dtype) * magnitude
-        exact = jnp.any(self.evidence.seen & (self.evidence.noise.diagonal() == 0))
+        exact = self.evidence.has_exact_rows()
         return valid * require(exact | ~(jnp.abs(variances) < least), TOO_VAGUE)
 
     def _unless_swamped(self) -> Guard:

@@ -100,6 +100,9 @@ class Evidence(eqx.Module):
     def count(self) -> Scalar:
         return jnp.sum(self.seen, dtype=self.residual.dtype)
 
+    def has_exact_rows(self) -> Bool[Array, ""]:
+        return jnp.any(self.seen & (self.noise is None or self.noise.diagonal() == 0))
+
     def by_variable(self) -> "Evidence | None":
         """Independent readings as one row for each variable and a mask, or None."""
         rows, noise = self.rows, self.noise

@@ -20,18 +20,25 @@ from .._core.algebra import (
     scale,
 )
 from .._core.dense import Dense, is_dense
+from .._core.dense_factor import CholeskyFactor
 from .._core.diagonal import Diagonal
-from .._core.factor import Scalar, Vector
-from .._core.general import are_few, densified
+from .._core.factor import Scalar, Vector, frozen
+from .._core.general import dense_root, densified
 from .._core.inverse import Inverse
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
+from .._core.refusal import Guard, require
 from .._core.restriction import masked, principal
 from .._core.rows import Rows
-from .._numerics import sizes
+from .._core.square_root_factor import SquareRootFactor
+from .._numerics import roundoff, sizes
+from .covariance_form import TOO_VAGUE, innovation_cov
 from .evidence import Evidence, Update, guarded_update
 from .posterior import Posterior, update_in_covariance_form
 from .update import condition, update
+from .written_out import written_out
+
+Combination = Sum | Scaled | Congruence | LowRankUpdate
 
 
 def _is_large(prior: Operator, evidence: Evidence) -> bool:
@@ -132,27 +139,36 @@ def _stacked(old: Evidence, new: Evidence) -> Evidence | None:
     return Evidence(design, *data, noise, mask)
 
 
-def holds_a_posterior(operator: Operator) -> bool:
-    return isinstance(operator, Posterior) or any(
-        map(holds_a_posterior, operator.children())
-    )
+def _posteriors_in(operator: Operator) -> list[Posterior]:
+    if isinstance(operator, Posterior):
+        return [operator]
+    children = operator.children() if isinstance(operator, Combination) else []
+    return [found for child in children for found in _posteriors_in(child)]
 
 
-@rules.updates.register(Sum | Scaled | Congruence | LowRankUpdate, priority=30)
+@rules.updates.register(Combination, priority=30)
 def _update_a_combination(prior: Operator, evidence: Evidence) -> Update | None:
     """A posterior that was scaled, mapped or added to is first written out."""
-    plain = _written_out(prior)
-    return None if plain is prior else update(plain, evidence)
+    (m, n), posteriors = evidence.design.shape, _posteriors_in(prior)
+    if not posteriors:
+        return None
+    plain = prior if sizes.is_small(n) else _with_downdates(prior)
+    # So many readings of a lazy posterior need an array of that size in any case.
+    formed = 2 * m > n and sizes.fits_in_reserve(n, n) and _posteriors_in(plain)
+    if sizes.is_small(n) or formed:
+        return update(written_out(prior), evidence)
+    if plain is prior:
+        return None  # One level of nesting, which the next update leaves as it is.
+    valid = _verify_downdates(plain, posteriors, evidence)
+    return guarded_update(update(plain, evidence), valid)
 
 
-def _written_out(operator: Operator) -> Operator:
-    """The operator with each posterior in it as an array or a low-rank downdate."""
+def _with_downdates(operator: Operator) -> Operator:
+    """The operator with each posterior of few readings as a low-rank downdate."""
     if isinstance(operator, Posterior):
         return _as_a_downdate(operator)
-    if not holds_a_posterior(operator):
-        return operator
-    children = operator.children()
-    parts = list(map(_written_out, children))
+    children = operator.children() if isinstance(operator, Combination) else []
+    parts = list(map(_with_downdates, children))
     if all(part is child for part, child in zip(parts, children, strict=True)):
         return operator
     if isinstance(operator, Sum):
@@ -161,21 +177,35 @@ def _written_out(operator: Operator) -> Operator:
         return congruence(*parts)
     if isinstance(operator, Scaled):
         return scale(*parts, operator.scalar)  # type: ignore[call-arg]
-    return operator.over(*parts) if isinstance(operator, LowRankUpdate) else operator  # type: ignore[arg-type]
+    assert isinstance(operator, LowRankUpdate)
+    return operator.over(parts[0])
 
 
 def _as_a_downdate(cov: Posterior) -> Operator:
-    if is_dense(cov.prior):
-        return Dense(cov.as_matrix(), True)
     precision = cov.inverse()
     if precision is not None:
         return Inverse(precision).promised()
     m, n = cov.model.design.shape
-    if isinstance(cov.prior, Inverse) or not are_few(Rows(n, jnp.zeros(m, int))):
+    if isinstance(cov.prior, Inverse) or not (sizes.is_tiny(m) or sizes.is_few(m, n)):
         return cov
     form = cov.form()
-    cross = form.cross(cov.kept)
-    weights = form.factor.gram(jnp.eye(m, dtype=cov.dtype))
-    return LowRankUpdate(
-        principal(cov.prior, cov.kept), cross.T, -cov.guard() * weights
-    )
+    factor = form.factor
+    if not isinstance(factor, CholeskyFactor | SquareRootFactor):
+        factor = dense_root(form.innovation)
+    gains = factor.whiten(form.cross(cov.kept))
+    return LowRankUpdate(principal(cov.prior, cov.kept), gains.T, -cov.guard())
+
+
+def _verify_downdates(
+    plain: Operator, posteriors: list[Posterior], evidence: Evidence
+) -> Guard:
+    """A downdate is stored rounded, and that must not rival what it leaves."""
+    views = [plain] if plain._has_cheap_diagonal() else []
+    if isinstance(evidence.design, Dense):
+        views.append(innovation_cov(plain, evidence))
+    exact = jnp.any(jnp.array([each.model.has_exact_rows() for each in posteriors]))
+    valid: Guard = 1.0
+    for view in map(frozen, views):
+        least = 4 * roundoff.epsilon(view.dtype) * view.magnitude()
+        valid *= require(exact | ~(view.diagonal() < least), TOO_VAGUE)
+    return valid

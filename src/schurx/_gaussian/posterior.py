@@ -14,19 +14,19 @@ from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
 from .._core.general import densified, factor_of, verdict
 from .._core.inverse import Inverse, InverseFactor
 from .._core.operator import Operator, for_each_member
-from .._core.refusal import NOT_SEMIDEFINITE, Guard, about, guard_of, require
+from .._core.refusal import Guard, about, guard_of
 from .._core.restriction import masked, principal
 from .._core.rows import Rows
 from .._core.square_root_factor import SquareRootFactor
 from .._core.stored import Stored
 from .._numerics import effort, sizes
 from .._numerics.effort import Effort
-from .._numerics.repair import repaired
 from .covariance_form import CovarianceForm, innovation_cov
 from .evidence import Evidence, Update
 from .precision_form import informed, noise_weight, stiffened
 from .square_root_form import SquareRootForm
 from .tall import without_surplus
+from .written_out import settled_matrix
 
 
 def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
@@ -107,13 +107,6 @@ def _solved(
         )
     kind = SquareRootForm if isinstance(factor, SquareRootFactor) else CovarianceForm
     return start, kind(prior, evidence, factor)  # type: ignore[arg-type]
-
-
-def settled_matrix(cov: Operator) -> Float[Array, "n n"]:
-    """The entries of a covariance that is a difference, fit to be passed on as such."""
-    matrix, sound = repaired(densified(cov), cov.magnitude())
-    with about("covariance"):
-        return require(sound | jnp.any(jnp.isnan(matrix)), NOT_SEMIDEFINITE) * matrix
 
 
 class Posterior(Operator):

@@ -201,6 +201,4 @@ class SquareRootForm(CovarianceForm):
         if not (isinstance(self.prior, Sum) and self.prior._keeps_digits()):
             return 1.0
         least = 16 * roundoff.epsilon(variances.dtype) * magnitude
-        noise = self.evidence.noise
-        exact = noise is None or jnp.any(self.evidence.seen & (noise.diagonal() == 0))
-        return require(exact | ~(variances < least), TOO_VAGUE)
+        return require(self.evidence.has_exact_rows() | ~(variances < least), TOO_VAGUE)

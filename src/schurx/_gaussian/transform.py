@@ -2,7 +2,7 @@
 
 from .._core.algebra import Congruence, add, congruence, guarded
 from .._core.checked import checked
-from .._core.dense import Dense, is_dense
+from .._core.dense import Dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need, Vector
 from .._core.foreign import formed_if_short
@@ -22,7 +22,7 @@ from .._core.operator import Operator
 from .._core.refusal import PRECISION, Guard, about, require_finite
 from .._numerics import sizes
 from .noise import NoiseLike, as_noise, verified_noise
-from .posterior import settled_matrix
+from .written_out import written_out
 
 
 def add_noise(cov: MatrixLike, noise: NoiseLike) -> Operator:
@@ -73,14 +73,12 @@ def _cov_transform(transform: Operator, cov: Operator) -> Operator:
         if not isinstance(transform, Dense) or isinstance(cov, LowRankUpdate) or tall:
             result = congruence(transform, cov)
             return guarded(result, valid * verified_variances(result))
-        if sizes.is_wide_map(*transform.shape) or not (
-            is_dense(cov) or isinstance(cov, Diagonal)
-        ):
-            return Dense(valid * settled_matrix(Congruence(transform, cov)), True)
-        # A filter's prediction keeps its parts, so no process noise is rounded away.
-        if not isinstance(cov, Dense | Diagonal):
-            cov = Dense(cov.as_matrix(), True)
-        return Congruence(Dense(valid * transform.matrix), cov)
+        # A filter's prediction keeps its parts, which is quicker than forming it.
+        result = Congruence(Dense(valid * transform.matrix), cov)
+        kept = isinstance(cov, Dense | Diagonal) and not sizes.is_wide_map(
+            *transform.shape
+        )
+        return result if kept else written_out(result)
 
 
 def to_natural(loc: VectorLike, cov: MatrixLike) -> tuple[Vector, Operator]:

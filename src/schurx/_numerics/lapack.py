@@ -72,6 +72,12 @@ def lu(a: Float[Array, "m n"]) -> tuple[Float[Array, "m n"], Int[Array, " m"]]:
 
 
 @safe_in_batches
+def pivoted_qr(a: Square) -> tuple[Square, Square, Int[Array, " n"]]:
+    """`a[:, order] = Q R`, where each step takes the longest column that is left."""
+    return lax.linalg.qr(a, pivoting=True)
+
+
+@safe_in_batches
 def reduce_front(
     pivots: Square, coupling: Float[Array, "n k"]
 ) -> tuple[Square, Float[Array, "n k"]]:

@@ -1,5 +1,7 @@
 """What counts as round-off. Every tolerance is relative, so units do not matter."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,13 +21,17 @@ def arithmetic_epsilon(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
-def margin(dtype: DTypeLike, terms: int = 1) -> float:
-    """The share of its terms that a difference needs for half its digits to be right.
+def clearance(dtype: DTypeLike, terms: int = 1) -> float:
+    """The share of its terms that a difference needs to be right to a percent.
 
     Errors grow as the root of the number of terms, up to a cap that float32 reaches.
     """
-    eps = arithmetic_epsilon(dtype)
-    return min(max(eps**0.5, 512 * eps * terms**0.5), 0.02)
+    return min(512 * arithmetic_epsilon(dtype) * terms**0.5, 0.02)
+
+
+def margin(dtype: DTypeLike, terms: int = 1) -> float:
+    """The share that it needs for half its digits to be right, too."""
+    return max(arithmetic_epsilon(dtype) ** 0.5, clearance(dtype, terms))
 
 
 def least_eigenvalue(dtype: DTypeLike, n: int, refinable: bool = False) -> float:
@@ -36,6 +42,21 @@ def least_eigenvalue(dtype: DTypeLike, n: int, refinable: bool = False) -> float
     if effort.is_provisional(dtype, refinable):
         return margin(dtype, n)
     return 4 * epsilon(dtype)
+
+
+def share_rounded(
+    row_sums: Callable[[], Float[Array, " n"]], magnitude: Float[Array, " n"]
+) -> Float[Array, " n"] | float:
+    """How much of `least_eigenvalue` the rounding of each row can account for.
+
+    A row of springs is meant to sum to zero, so a wider type shows what it has lost.
+    That lets one far anchor hold a float32 field, where round-off alone may not.
+    """
+    eps, least = epsilon(magnitude.dtype), arithmetic_epsilon(magnitude.dtype)
+    if eps == least:
+        return 1.0
+    lost = jnp.abs(jax.lax.stop_gradient(row_sums())) / positive_or_one(magnitude)
+    return jnp.clip(lost / (2 * eps), 1024 * least / eps, 1)
 
 
 def leeway(dtype: DTypeLike) -> float:

@@ -43,7 +43,7 @@ def is_tall_map(rows: int, columns: int) -> bool:
 
 
 def is_wide_map(rows: int, columns: int) -> bool:
-    """Whether `J K Jᵀ` is so much smaller than its parts that it should replace them."""
+    """Whether `J K Jᵀ` is so much smaller than its parts that it replaces them."""
     return 2 * rows <= columns
 
 

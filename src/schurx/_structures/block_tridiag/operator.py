@@ -137,12 +137,13 @@ class BlockTriDiag(Operator):
         chain, own = lax.stop_gradient((self.chain, self.diagonal()))
         magnitude = roundoff.units_of(roundoff.magnitude_of(own))
         least = roundoff.least_eigenvalue(self.dtype, self.block_size)
+        rounded = magnitude * general.share_rounded(self, magnitude)
 
         def attempt(level: Scalar) -> tuple[Blocks, Array]:
             shifted = _add_diagonal(chain, level * magnitude)
             whiteners = sweeps.factorise(shifted)
             solve = functools.partial(_solve, shifted, whiteners)
-            return whiteners, exceeds(solve, magnitude, least)
+            return whiteners, exceeds(solve, rounded, least)
 
         symmetric = self.verify(Need.SYMMETRIC, Rows(self.shape[0]))
         frozen, level, valid = regularise(need, attempt, self.dtype)

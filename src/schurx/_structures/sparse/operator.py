@@ -196,13 +196,14 @@ class Sparse(Operator):
         plan, fixed = self.analysis(), lax.stop_gradient(self.replace())
         magnitude = roundoff.units_of(roundoff.magnitude_of(fixed.diagonal()))
         least = roundoff.least_eigenvalue(self.dtype, 1)
+        share = general.share_rounded(self, magnitude)
 
         def attempt(level: Scalar) -> tuple[Panels, Array]:
             shifted = (
                 fixed.plus_diagonal(level * magnitude) if need.allows_jitter else fixed
             )
             panels = sweeps.eliminate(plan, shifted.values)
-            return panels, cholesky.is_definite(plan, magnitude, panels, least)
+            return panels, cholesky.is_definite(plan, magnitude, panels, least, share)
 
         symmetric = general.verified(self, Need.SYMMETRIC)
         panels, level, valid = regularise(need, attempt, self.dtype)

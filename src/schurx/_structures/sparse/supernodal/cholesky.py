@@ -42,19 +42,23 @@ def _logdet_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 @jax.jit
 def is_definite(
-    plan: Plan, diagonal: Float[Array, " n"], frozen: Panels, least: float = 0.0
+    plan: Plan,
+    diagonal: Float[Array, " n"],
+    frozen: Panels,
+    least: float = 0.0,
+    share: Array | float = 1.0,
 ) -> Bool[Array, ""]:
     """Whether the matrix stays definite when each diagonal entry loses its round-off.
 
     Small pivots do not tell: the last pivot of a singular Laplacian holds the rounding
     errors of its whole component. So scale the matrix to a unit diagonal, let T hold
-    one rounding for each term of a row, or `least`, and test that `A⁻¹ T` shrinks two
-    probes. With no positive entry off the diagonal `A⁻¹` has no negative one, and then
-    the first probe, all ones, proves it. The second has mixed signs, for the rest.
+    `share` of one rounding for each term of a row, or of `least`, and test that `A⁻¹ T`
+    shrinks two probes. With no positive entry off the diagonal `A⁻¹` has no negative
+    one, and then the first probe, all ones, proves it. The second has mixed signs.
     """
     dtype = diagonal.dtype
     rounding = roundoff.epsilon(dtype) * (plan.degree + 2).astype(dtype)[:, None]
-    rounding = jnp.maximum(rounding, least)
+    rounding = jnp.maximum(rounding, least) * jnp.reshape(share, (-1, 1))
     signed = roundoff.probe(len(diagonal), dtype)
     force = rounding * jnp.concatenate([jnp.ones_like(signed), signed], axis=1)
     unit = jnp.sqrt(lax.stop_gradient(diagonal))[:, None]
