@@ -1,8 +1,10 @@
 """Settings for the tests and the docstring examples."""
 
+import itertools
 import os
 
 import jax
+import pytest
 
 jax.config.update("jax_enable_x64", True)
 # Test programs are tiny, so nearly all their time goes into compiling them.
@@ -11,3 +13,13 @@ _flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_cou
 if jax.__version_info__[:2] == (0, 10):
     _flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(_flags)
+
+_tests_run = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def _few_compiled_programs():
+    """Each holds hundreds of memory maps, and XLA crashes when a process runs out."""
+    yield
+    if next(_tests_run) % 60 == 0:
+        jax.clear_caches()

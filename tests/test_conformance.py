@@ -10,7 +10,7 @@ from tiers import sampled
 
 import schurx as sx
 from schurx import testing
-from schurx._numerics import effort, fallback
+from schurx._numerics import deferred, effort
 from schurx.testing import OPERATIONS, TRANSFORMATIONS, check_operator
 
 # How many operations in every ten each way of running takes: the dearer, the fewer.
@@ -41,7 +41,7 @@ HANDS = deal()
 
 
 def without_the_fallback(needed, *operands, function, count):
-    return [jnp.full_like(x, jnp.where(needed, jnp.nan, 0)) for x in operands[count:]]
+    return [jnp.where(needed, jnp.nan, x).astype(x.dtype) for x in operands[count:]]
 
 
 @pytest.mark.parametrize(("name", "way"), sampled(list(HANDS), 16))
@@ -66,7 +66,7 @@ def test_conforms(name, way, monkeypatch):
     try:
         with monkeypatch.context() as patch:
             if way != "eager":
-                patch.setattr(fallback, "_run", without_the_fallback)
+                patch.setattr(deferred, "_run", without_the_fallback)
             check()
     except AssertionError:
         check()

@@ -50,7 +50,7 @@ def test_pins_anchor_a_grid_with_several_flat_directions():
     expected = np.linalg.inv(Q[np.ix_(free, free)])
     assert_close(mean, -expected @ Q[np.ix_(free, pins)] @ y, 1e-6)
     assert_close(sx.variance(cov), np.diag(expected), 1e-3)
-    with pytest.raises(ValueError, match="not anchored"):
+    with pytest.raises(ValueError, match="singular"):
         sx.conditional(np.zeros(33 * 33), prior, pins[:3], y[:3])
 
 

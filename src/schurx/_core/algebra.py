@@ -50,6 +50,7 @@ class Sum(Operator):
 
     left: Operator
     right: Operator
+    _plain = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -115,6 +116,9 @@ class Sum(Operator):
             return general.dense_root(self).draw(key, count)
         left_key, right_key = jax.random.split(key)
         return self.left.draw(left_key, count) + self.right.draw(right_key, count)
+
+    def _subtracts(self) -> bool:
+        return self.left._subtracts() or self.right._subtracts()
 
     def _keeps_digits(self) -> bool:
         return self.left._keeps_digits() or self.right._keeps_digits()
@@ -194,6 +198,9 @@ class Scaled(Wrapper):
     def plan(self) -> str:
         return self.parent.plan()
 
+    def _subtracts(self) -> bool:
+        return self.parent._subtracts()
+
     def _keeps_digits(self) -> bool:
         return self.parent._keeps_digits()
 
@@ -209,6 +216,7 @@ class Product(Operator):
 
     left: Operator
     right: Operator
+    _plain = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -250,6 +258,7 @@ class Congruence(Operator):
 
     transform: Operator
     cov: Operator
+    _plain = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -320,13 +329,17 @@ class Congruence(Operator):
         def seems_so() -> Array:
             return general.seems_semidefinite(self, rows)
 
-        return verdict(need, holds(self.cov, Need.SYMMETRIC), semidefinite)
+        symmetric = general.verified(self.cov, Need.SYMMETRIC)
+        return symmetric * verdict(need, True, semidefinite)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         return self.transform.matmul(self.cov.draw(key, count))
 
     def _has_cheap_diagonal(self) -> bool:
         return False
+
+    def _subtracts(self) -> bool:
+        return self.cov._subtracts()
 
     def _keeps_digits(self) -> bool:
         return True
@@ -363,6 +376,7 @@ class Picker(Operator):
     rows: Rows
     element_type: np.dtype = eqx.field(static=True)
     transposed: bool = eqx.field(static=True, default=False)
+    _plain = True
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -16,10 +16,14 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._numerics import effort
+from .._numerics import effort, sizes
+from .._numerics.batching import all_hold
+from .._numerics.deferred import Arrays
 from .._numerics.effort import Attempt, Effort
-from .._numerics.fallback import Arrays, or_else
-from .refusal import diagnose, is_traced
+from .._numerics.fallback import or_else
+from .._numerics.one_kernel import as_one_kernel
+from . import provenance
+from .refusal import diagnose, is_diagnosing, is_traced
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,6 +35,8 @@ class _Call(NamedTuple):
     function: Callable
     structure: Any
     leaves: tuple[Hashable, ...]
+    untouched: tuple[int, ...]
+    """The arrays that are checksums of factors known to be current."""
 
     def arguments(self, arrays: Arrays) -> tuple[tuple, dict]:
         rest = iter(arrays)
@@ -55,6 +61,8 @@ class _Layout(NamedTuple):
 
     structure: Any
     leaves: tuple[Hashable, ...]
+    factors: tuple[tuple[int, int, int], ...]
+    """For each new stored factor: its operator's span of leaves, and its checksums."""
 
     @classmethod
     def of(cls, result: Any, arrays: Arrays) -> "_Layout":
@@ -67,7 +75,15 @@ class _Layout(NamedTuple):
             return given.get(id(leaf), computed)
 
         leaves, structure = jax.tree.flatten_with_path(result)
-        return cls(structure, tuple(describe(*pair) for pair in leaves))
+        factors = []
+        for place, (path, leaf) in enumerate(leaves):
+            if effort.is_trusted(leaf) and id(leaf) not in given:
+                owner = path[:-2]
+                span = [
+                    i for i, (to, _) in enumerate(leaves) if to[: len(owner)] == owner
+                ]
+                factors.append((span[0], span[-1] + 1, place))
+        return cls(structure, tuple(describe(*pair) for pair in leaves), tuple(factors))
 
     def computed(self, result: Any) -> Arrays:
         """Zeros stand for a stored factor that this attempt could not keep."""
@@ -90,7 +106,11 @@ class _Layout(NamedTuple):
                 return next(rest)
             return arrays[leaf.position] if isinstance(leaf, _Given) else leaf
 
-        return jax.tree.unflatten(self.structure, map(value, self.leaves))
+        leaves = list(map(value, self.leaves))
+        for start, stop, place in self.factors:
+            before = sum(map(eqx.is_array, leaves[start:place]))
+            provenance.remember([*filter(eqx.is_array, leaves[start:stop])], before)
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 @jax.tree_util.register_static
@@ -101,6 +121,9 @@ class _Plan:
     call: _Call
     effort: Effort | None
     layout: _Layout | None = None
+    hasty: bool = False
+    wanted: bool = True
+    """False if only the haste of the attempt before it calls for it."""
 
     def __call__(self, arrays: Arrays) -> Arrays:
         return _all_attempts(self, list(arrays))[0]
@@ -114,12 +137,17 @@ def _is_float(node: Any) -> bool:
     return _is_operator(node) or eqx.is_inexact_array(node)
 
 
-def _has_failed(result: Any, computed: Arrays) -> Bool[Array, ""]:
+def _is_plain(arguments: Any) -> bool:
+    nodes = jax.tree.leaves(arguments, _is_operator)
+    return all(node._is_plain() for node in nodes if _is_operator(node))
+
+
+def _has_failed(result: Any, computed: Arrays, assumptions: list) -> Bool[Array, ""]:
     """Plain arrays carry a result's guard, so a lazy part beside them is not read."""
     parts = result if isinstance(result, tuple) else (result,)
     arrays = [part for part in parts if eqx.is_array(part) and part.size] or computed
-    flags = [jnp.isnan(x).any() for x in arrays if eqx.is_inexact_array(x)]
-    return functools.reduce(jnp.logical_or, flags, jnp.array(False))
+    sound = [~jnp.isnan(x) for x in arrays if eqx.is_inexact_array(x)]
+    return ~all_hold([*assumptions, *sound])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -127,10 +155,12 @@ def _one_attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
     """What it computes, whether it failed, and the attempt that would follow."""
     assert plan.effort is not None
     args, kwargs = given = plan.call.arguments(arrays)
-    floats = filter(_is_float, jax.tree.leaves(given, _is_operator))
+    floats = list(filter(_is_float, jax.tree.leaves(given, _is_operator)))
     careful = plan.effort > Effort.QUICK
     widened = careful and any(node.dtype == np.float32 for node in floats)
-    with effort.attempting(Attempt(plan.effort, widened)) as requests:
+    hasty = plan.hasty and not is_diagnosing()
+    with effort.attempting(Attempt(plan.effort, widened), hasty) as record:
+        effort.trust(*(arrays[i] for i in plan.call.untouched))
         if careful:
             args, kwargs = jax.tree.map(
                 lambda node: node.astype(np.float64) if _is_float(node) else node,
@@ -138,18 +168,30 @@ def _one_attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
                 is_leaf=_is_operator,
             )
         result = plan.call.function(*args, **kwargs)
-    layout = plan.layout or _Layout.of(result, arrays)
+        layout = plan.layout or _Layout.of(result, arrays)
     computed = layout.computed(result)
-    following = _Plan(plan.call, min(requests, default=None), layout)
-    return computed, _has_failed(result, computed), following
+    then = min(record.efforts(), default=None)
+    following = _Plan(plan.call, then, layout, wanted=bool(record.requests))
+    return computed, _has_failed(result, computed, record.assumptions or []), following
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
-    following = _one_attempt.eval_shape(plan, arrays)[2]
+    *types, following = _one_attempt.eval_shape(plan, arrays)
+    if following.effort is not None and not following.wanted:
+        # Haste is not worth a second copy of the program.
+        return _all_attempts(dataclasses.replace(plan, hasty=False), arrays)
+    small = plan.effort is Effort.QUICK and sizes.suits_one_kernel(arrays)
+
+    def plainly(arrays: Arrays) -> Arrays:
+        return jax.tree.leaves(_one_attempt(plan, list(arrays)))
 
     def attempt(arrays: Arrays) -> tuple[Arrays, Array]:
-        return _one_attempt(plan, list(arrays))[:2]
+        if small and _is_plain(plan.call.arguments(arrays)):
+            *computed, failed = as_one_kernel(plainly, arrays, jax.tree.leaves(types))
+        else:
+            *computed, failed = plainly(arrays)
+        return computed, failed
 
     if following.effort is None:
         return attempt(arrays)[0], following
@@ -170,7 +212,7 @@ def _attempts_in_turn(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
         return _attempts_in_turn(following, arrays)
 
 
-def checked(function: Callable[P, T]) -> Callable[P, T]:
+def checked(function: Callable[P, T], *, hasty: bool = True) -> Callable[P, T]:
     """Compile a function, retry it with more care after a NaN, and explain a refusal.
 
     A call from within another is a plain part of that one's attempt.
@@ -184,7 +226,8 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
         arrays = [leaf for leaf in leaves if eqx.is_array(leaf)]
         rest = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
         run = _all_attempts if is_traced(arrays) else _attempts_in_turn
-        plan = _Plan(_Call(function, structure, rest), Effort.QUICK)
+        call = _Call(function, structure, rest, provenance.untouched(arrays))
+        plan = _Plan(call, Effort.QUICK, hasty=hasty and _is_plain((args, kwargs)))
         computed, following = run(plan, arrays)
         assert following.layout is not None
         return following.layout.result(computed, arrays)

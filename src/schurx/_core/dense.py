@@ -30,6 +30,7 @@ class Dense(Operator):
     entries: Float[Array, "m n"]
     declared: bool = eqx.field(static=True, default=False)
     shift: Vector | None = None
+    _plain = True
 
     @property
     def shape(self) -> tuple[int, int]:

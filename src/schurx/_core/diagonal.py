@@ -35,6 +35,7 @@ class Diagonal(Operator):
     size: int = eqx.field(static=True)
     uniform: bool = eqx.field(static=True)
     declared: bool = eqx.field(static=True)
+    _plain = True
 
     def __init__(self, values: Array, size: int | None = None, declared: bool = False):
         values = jnp.asarray(values)

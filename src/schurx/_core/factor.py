@@ -128,7 +128,7 @@ def regularise(
     `attempt(level)` factorises with that share of each variance added, and says whether
     the result is definite. Its round-off is that of `norm` variances.
     """
-    if not need.allows_jitter or effort.is_provisional(dtype):
+    if not need.allows_jitter or effort.is_provisional(dtype) or effort.assumes():
         level = jnp.zeros((), dtype)
         frozen, found = attempt(level)
     else:
@@ -146,7 +146,7 @@ def regularise(
 def without_jitter(factor: Factor) -> Factor:
     """The factor as one of a definite matrix, refusing if its jitter does any work."""
     jitter = factor.added_jitter()
-    if jitter is None:
+    if jitter is None or effort.assumes(jitter == 0):
         return factor
     jitter, fixed = lax.stop_gradient(jitter), frozen(factor)
     idle = proven_or(jnp.all(jitter == 0), lambda: exceeds(fixed.solve, jitter, 50))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._numerics import cholesky, effort, lanczos, roundoff, sizes
 from .._numerics.effort import Effort
+from .._numerics.repair import repaired
 from . import rules
 from .dense_factor import CholeskyFactor, LUFactor, verify_symmetric
 from .factor import (
@@ -29,6 +30,7 @@ from .refusal import (
     NOT_SEMIDEFINITE,
     NOT_SYMMETRIC,
     Guard,
+    about,
     is_diagnosing,
     passes,
     refuse_large_dense,
@@ -60,6 +62,13 @@ def densified(operator: "Operator") -> Float[Array, "m n"]:
     refuse_large_dense(operator.shape, operator.dtype, type(operator).__name__)
     rows, columns = map(Rows, operator.shape)
     return operator.block(rows, rows if len(rows) == len(columns) else columns)
+
+
+def settled(matrix: Float[Array, "n n"], magnitude: Vector) -> Float[Array, "n n"]:
+    """A covariance that is a difference, fit to be passed on as a bare array."""
+    matrix, sound = repaired(matrix, magnitude)
+    with about("covariance"):
+        return require(sound | jnp.any(jnp.isnan(matrix)), NOT_SEMIDEFINITE) * matrix
 
 
 def factor_of(operator: "Operator", need: Need, *, subspace: bool = False) -> Factor:

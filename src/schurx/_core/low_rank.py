@@ -20,6 +20,7 @@ from .._numerics.roundoff import (
 )
 from . import general, rules
 from .algebra import add, congruence, junk_penalty, scale
+from .capacitance_factor import CapacitanceFactor
 from .checked import checked
 from .dense import Dense, is_dense
 from .dense_factor import CholeskyFactor
@@ -72,6 +73,7 @@ class LowRankUpdate(Operator):
     d: Float[Array, " k"] | Core
     full_core: bool = eqx.field(static=True)
     positive: bool = eqx.field(static=True)
+    _plain = True
 
     def __init__(
         self,
@@ -226,7 +228,15 @@ class LowRankUpdate(Operator):
         doubted = effort.is_careful() and not isinstance(flat.base, Diagonal)
         if self.is_best_dense() or (doubted and general.turns_dense(self)):
             return super().factor(need)
-        return WoodburyFactor.of(flat.base, flat.U, flat.core, need)
+        return flat.woodbury(need)
+
+    def woodbury(self, need: Need) -> WoodburyFactor:
+        """Pivots and a graded basis wait for the attempt that follows a hasty one."""
+        base, plain = self.base, self.positive and self.rank > 0
+        if plain and isinstance(base, Diagonal) and effort.assumes(self._weights() > 0):
+            d = self.core if self.full_core else self.d
+            return CapacitanceFactor.over_positive(base, self.U, d)
+        return WoodburyFactor.of(base, self.U, self.core, need)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         flat = self.merged()

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import equinox as eqx
 import jax
@@ -51,6 +51,8 @@ class Operator(lx.AbstractLinearOperator):
         default=(), kw_only=True, static=True, repr=False
     )
     """The number of axes that each of its own arrays had when it was made."""
+
+    _plain: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         object.__setattr__(self, "_ranks", self._current_ranks())
@@ -163,6 +165,14 @@ class Operator(lx.AbstractLinearOperator):
         """This, spoiled if `valid` is NaN, if that can be done without scaling it."""
         return None
 
+    def _is_plain(self) -> bool:
+        """Whether it is dense arrays throughout, whose methods compile quickly."""
+        return self._plain and all(child._is_plain() for child in self.children())
+
+    def _subtracts(self) -> bool:
+        """Whether it is a covariance that round-off can leave indefinite."""
+        return False
+
     def _keeps_digits(self) -> bool:
         """Whether its products keep digits that its entries would round away."""
         return False
@@ -222,7 +232,10 @@ class Operator(lx.AbstractLinearOperator):
     def as_matrix(self) -> Float[Array, "m n"]:
         """The dense matrix, whatever its size. A batch gives a stack of them."""
         rows, columns = map(Rows, self.shape)
-        return self.block(rows, rows if len(rows) == len(columns) else columns)
+        matrix = self.block(rows, rows if len(rows) == len(columns) else columns)
+        if self.semidefinite and self._subtracts():
+            return general.settled(matrix, self.magnitude())
+        return matrix
 
     def refuse_batch(self, name: str) -> None:
         if self.is_batched():
@@ -315,7 +328,7 @@ class Wrapper(Operator):
         return self.semidefinite or self.parent.symmetric
 
 
-@checked
+@functools.partial(checked, hasty=False)
 def _product(operator: Operator, vector: Vector) -> tuple[list[Array], Guard]:
     product = operator.matmul(vector[:, None])[:, 0]
     if not effort.requested():

@@ -56,6 +56,8 @@ def require(condition: ArrayLike, message: str) -> Float[Array, ""]:
 
     Multiply the result by it. Unlike a `where`, that spoils the gradient too.
     """
+    if effort.assumes(condition):
+        return jnp.asarray(1.0)
     holds, subject = jnp.all(condition), _subject.get()
     advice = _ADVICE.get((message, subject), "")
     message = message.replace("{subject}", subject) + advice
@@ -74,6 +76,8 @@ def require_finite(values: Array, name: str, advice: str = "") -> Float[Array, "
 
 def guard_of(values: Array, axis: int | None = None) -> Array:
     """NaN if any value is, and otherwise 1."""
+    if axis is None and effort.assumes(~jnp.isnan(values)):
+        return jnp.asarray(1.0)
     return jnp.where(jnp.any(jnp.isnan(values), axis), math.nan, 1.0)
 
 
@@ -83,8 +87,12 @@ def unless_cancelled(
     """Send a call on to its careful attempt if these sums lost half their digits."""
     if not effort.is_provisional(values.dtype, refinable):
         return 1.0
-    clear = values >= roundoff.margin(values.dtype, count) * terms
-    return jnp.where(jnp.all(clear), 1.0, math.nan)
+    return unless_doubtful(values >= roundoff.margin(values.dtype, count) * terms)
+
+
+def unless_doubtful(clear: Array) -> Guard:
+    """A guard that is no refusal, for an attempt that another follows."""
+    return 1.0 if effort.assumes(clear) else jnp.where(jnp.all(clear), 1.0, math.nan)
 
 
 def passes(check: Callable[[], Guard]) -> Bool[Array, ""]:

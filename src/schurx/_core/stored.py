@@ -84,6 +84,7 @@ class Stored(eqx.Module):
             # The operator holds the live matrix, and takes all of the gradient.
             factor = dataclasses.replace(frozen(factor), matrix=None)  # type: ignore[arg-type]
         checksums = _checksums(source, factor, dtype)[0]
+        effort.trust(checksums)
         stored = cls(
             factor, checksums, jnp.ones((), dtype), portable, effort.requested()
         )
@@ -97,7 +98,8 @@ class Stored(eqx.Module):
         """Only a careful attempt keeps a factor of another precision."""
         if not (self.portable and effort.is_careful()):
             return None
-        return jax.tree.map(lambda leaf: leaf.astype(dtype), self)
+        factor, one = jax.tree.map(lambda x: x.astype(dtype), (self.factor, self.one))
+        return dataclasses.replace(self, factor=factor, one=one)
 
     def restore(self, source: Any, matrix: Callable[[], Array]) -> Factor:
         """The factor, refusing unless `source` is what it was made from."""
@@ -106,9 +108,11 @@ class Stored(eqx.Module):
             return factor
         for retry in self.retries:
             effort.reached(retry)
-        sums, sizes = _checksums(source, factor, self.one.dtype)
-        bound = 256 * roundoff.epsilon(sums.dtype) * sizes
-        same = jnp.all(jnp.abs(sums - lax.stop_gradient(self.checksums)) <= bound)
+        same = self.one == 1
+        if not effort.is_trusted(self.checksums):
+            sums, sizes = _checksums(source, factor, self.one.dtype)
+            bound = 256 * roundoff.epsilon(sums.dtype) * sizes
+            same &= jnp.all(jnp.abs(sums - lax.stop_gradient(self.checksums)) <= bound)
         if isinstance(factor, CholeskyFactor):
             factor = dataclasses.replace(frozen(factor), matrix=matrix())
-        return spoiled(factor, require(same & (self.one == 1), STALE))
+        return spoiled(factor, require(same, STALE))

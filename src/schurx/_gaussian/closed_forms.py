@@ -68,7 +68,7 @@ def _update_low_rank(nested: LowRankUpdate, evidence: Evidence) -> Update | None
 
     def factor(need: Need) -> WoodburyFactor:
         with about("covariance"):
-            return WoodburyFactor.of(innovation.base, innovation.U, prior.core, need)
+            return innovation.woodbury(need)
 
     def posterior() -> tuple[Vector, Operator]:
         solver = factor(Need.SEMIDEFINITE)

@@ -16,6 +16,7 @@ from .._core.factor import Factor, Scalar, Vector
 from .._core.operator import Operator
 from .._core.refusal import SINGULAR, Guard, require
 from .._core.rows import Rows
+from .._numerics import effort
 from .._numerics.regularise import is_consistent
 from .._numerics.roundoff import epsilon, positive_or_one
 
@@ -137,7 +138,7 @@ class Evidence(eqx.Module):
     ) -> Guard:
         """Refuse data that only the jitter of a singular covariance could explain."""
         jitter = factor.added_jitter()
-        if jitter is None:
+        if jitter is None or effort.assumes(jitter == 0):
             return 1.0
         noise = 0 * jitter if self.noise is None else self.noise.diagonal()
         jitter, noise, weights, magnitude, residual, size = lax.stop_gradient(

@@ -8,12 +8,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import general
 from .._core.algebra import guarded
-from .._core.checked import checked
 from .._core.dense import is_dense
 from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
 from .._core.general import densified, factor_of, verdict
 from .._core.inverse import Inverse, InverseFactor
-from .._core.operator import Operator, for_each_member
+from .._core.operator import Operator
 from .._core.refusal import Guard, about, guard_of
 from .._core.restriction import masked, principal
 from .._core.rows import Rows
@@ -26,7 +25,6 @@ from .evidence import Evidence, Update
 from .precision_form import informed, noise_weight, stiffened
 from .square_root_form import SquareRootForm
 from .tall import without_surplus
-from .written_out import settled_matrix
 
 
 def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
@@ -124,6 +122,7 @@ class Posterior(Operator):
     """The factor of S, unless that is as quick to make again."""
     complete: bool = eqx.field(static=True, default=True)
     """Whether `kept` leaves out only variables that were read exactly."""
+    _plain = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -165,8 +164,6 @@ class Posterior(Operator):
         down = rows.within(self.kept)
         across = down if rows is columns else columns.within(self.kept)
         return self.guard() * self.form().block(down, across)
-
-    as_matrix = for_each_member(checked(settled_matrix))  # type: ignore[assignment]
 
     def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         if rows is not columns:
@@ -222,6 +219,9 @@ class Posterior(Operator):
         if self._uses_prior_factor():
             return f"{lazy}; solves use the prior's ({self.prior.plan()})"
         return f"{lazy}; solves are a {super().plan()}"
+
+    def _subtracts(self) -> bool:
+        return True
 
     def _has_cheap_diagonal(self) -> bool:
         return False

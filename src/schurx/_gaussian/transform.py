@@ -2,11 +2,11 @@
 
 from .._core.algebra import Congruence, add, congruence, guarded
 from .._core.checked import checked
-from .._core.dense import Dense
+from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need, Vector
 from .._core.foreign import formed_if_short
-from .._core.general import factor_of, promise, verified, verified_variances
+from .._core.general import densified, factor_of, promise, verified, verified_variances
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -20,9 +20,12 @@ from .._core.inverse import invert
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
 from .._core.refusal import PRECISION, Guard, about, require_finite
-from .._numerics import sizes
+from .._numerics import dense, sizes
 from .noise import NoiseLike, as_noise, verified_noise
+from .posterior import Posterior
 from .written_out import written_out
+
+Kept = Dense | Diagonal | Posterior
 
 
 def add_noise(cov: MatrixLike, noise: NoiseLike) -> Operator:
@@ -73,12 +76,16 @@ def _cov_transform(transform: Operator, cov: Operator) -> Operator:
         if not isinstance(transform, Dense) or isinstance(cov, LowRankUpdate) or tall:
             result = congruence(transform, cov)
             return guarded(result, valid * verified_variances(result))
-        # A filter's prediction keeps its parts, which is quicker than forming it.
-        result = Congruence(Dense(valid * transform.matrix), cov)
-        kept = isinstance(cov, Dense | Diagonal) and not sizes.is_wide_map(
-            *transform.shape
-        )
-        return result if kept else written_out(result)
+        matrix = valid * transform.matrix
+        if sizes.is_wide_map(*matrix.shape) or not (
+            is_dense(cov) or isinstance(cov, Kept)
+        ):
+            return written_out(Congruence(Dense(matrix), cov))
+        # A filter's prediction keeps its parts, so no process noise is rounded away.
+        if not isinstance(cov, Kept):
+            parts = written_out(cov)
+            matrix, cov = dense.matmul(matrix, densified(parts.transform)), parts.cov
+        return Congruence(Dense(matrix), cov)
 
 
 def to_natural(loc: VectorLike, cov: MatrixLike) -> tuple[Vector, Operator]:

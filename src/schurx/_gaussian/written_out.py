@@ -2,23 +2,14 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
 
 from .._core.algebra import Congruence
 from .._core.dense import Dense
 from .._core.general import dense_root, densified
 from .._core.operator import Operator
-from .._core.refusal import NOT_SEMIDEFINITE, about, require
+from .._core.refusal import about, unless_doubtful
 from .._numerics import cholesky, dense, effort, lapack, roundoff, square_root
 from .._numerics.effort import Effort
-from .._numerics.repair import repaired
-
-
-def settled_matrix(cov: Operator) -> Float[Array, "n n"]:
-    """The entries of a covariance that is a difference, less negative round-off."""
-    matrix, sound = repaired(densified(cov), cov.magnitude())
-    with about("covariance"):
-        return require(sound | jnp.any(jnp.isnan(matrix)), NOT_SEMIDEFINITE) * matrix
 
 
 def written_out(cov: Operator) -> Congruence:
@@ -32,7 +23,7 @@ def written_out(cov: Operator) -> Congruence:
     if not effort.reached(Effort.CAREFUL):
         matrix, level = densified(cov), roundoff.clearance(cov.dtype, n)
         clear = cholesky.is_above(matrix, jnp.where(size > 0, -level * size, 1))
-        core = jnp.where(clear, 1.0, jnp.nan) * matrix
+        core = unless_doubtful(clear) * matrix
         return Congruence(Dense(identity), Dense(core, True))
     with about("covariance"):
         root = dense_root(cov)

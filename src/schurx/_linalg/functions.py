@@ -1,5 +1,7 @@
 """Solves, determinants, inverses and diagonals of any matrix."""
 
+import functools
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -118,7 +120,7 @@ def factorize(A: MatrixLike) -> Operator:
     return _factorize(as_covariance(A, "A").replace())[1]
 
 
-@checked
+@functools.partial(checked, hasty=False)  # What it keeps must suit hard problems too.
 def _factorize(operator: Operator) -> tuple[Scalar, Operator]:
     if isinstance(operator, Inverse):
         with about(PRECISION):

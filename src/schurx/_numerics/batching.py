@@ -1,13 +1,15 @@
 """Control over how work is grouped: chunks and rare branches."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 T = TypeVar("T")
 
@@ -44,3 +46,14 @@ def rarely(
 def proven_or(proof: Bool[Array, ""], test: Callable[[], Array]) -> Bool[Array, ""]:
     """Whether a cheap proof holds, or else a costly test."""
     return proof | rarely(~proof, test, lambda: proof)
+
+
+def all_hold(conditions: Iterable[ArrayLike]) -> Bool[Array, ""]:
+    """Whether all entries of all are true, in one reduction for each shape."""
+    by_shape: dict[tuple, Array] = {}
+    for condition in conditions:
+        flags = jnp.squeeze(jnp.asarray(condition))
+        by_shape[flags.shape] = by_shape.get(flags.shape, True) & flags
+    return functools.reduce(
+        operator.and_, map(jnp.all, by_shape.values()), jnp.array(True)
+    )

@@ -10,12 +10,12 @@ from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from . import lapack
+from . import lapack, loops
 from .lapack import Square
+from .roundoff import full_precision
 
 SMALL = 8
 # Past this many rows, a pass over memory costs more than the code to avoid it.
@@ -27,21 +27,27 @@ def _products_beat_lapack() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def _is_unrolled(n: int) -> bool:
+    # XLA makes one kernel of a limited number of operations.
+    return n <= (SMALL // 2 if loops.in_one_kernel.value else SMALL)
+
+
 def total(arrays: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, arrays)
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
     """`a @ b` at full precision, which is not the default on a GPU."""
-    if a.shape[1] > 0 and max(*a.shape, *b.shape) <= SMALL:
-        return jnp.sum(a[:, :, None] * b[None], axis=1)
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    small = loops.in_one_kernel.value or max(*a.shape, *b.shape) <= SMALL
+    if small and a.shape[1] > 0:
+        return loops.matmul(a, b)
+    return jnp.matmul(a, b, precision=full_precision())
 
 
 def stacked_matmul(a: Array, b: Array) -> Array:
     """`a @ b` on the last two axes."""
     if not 0 < a.shape[-1] <= SMALL:
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+        return jnp.matmul(a, b, precision=full_precision())
     # Written out, this fuses into one loop, where a reduction would store its terms.
     return total(a[..., j, None] * b[..., None, j, :] for j in range(a.shape[-1]))
 
@@ -67,11 +73,11 @@ def blank(shape: tuple[int, ...], zero: Float[Array, ""]) -> Array:
 def cholesky(a: Square) -> Square:
     """The lower factor of a symmetric matrix. It holds NaN unless `a` is definite."""
     n = len(a)
-    if n > SMALL:
+    if not _is_unrolled(n):
         return _cholesky_by_lapack(a)
     columns = []
     for j in range(n):
-        column = jnp.where(np.arange(n)[:, None] >= j, a[:, j : j + 1], 0)
+        column = jnp.where(jnp.arange(n)[:, None] >= j, a[:, j : j + 1], 0)
         # XLA folds a chain of divisions into products that can overflow.
         columns.append(column * lax.rsqrt(a[j, j]))
         if j < n - 1:
@@ -82,6 +88,8 @@ def cholesky(a: Square) -> Square:
 @jax.custom_jvp
 def _cholesky_by_lapack(a: Square) -> Square:
     n = len(a)
+    if loops.in_one_kernel.value:
+        return loops.cholesky(a)
     if n <= 2 * LARGE or not _products_beat_lapack():
         return lapack.cholesky(a)
     # Left-looking elimination, which writes each panel of columns once.
@@ -113,7 +121,7 @@ def solve_lower(
 ) -> Float[Array, "n k"]:
     """`L⁻¹ rhs`, or `L⁻ᵀ rhs`."""
     n = len(lower)
-    if n > SMALL:
+    if not _is_unrolled(n):
         return _solve_by_lapack(lower, rhs, transpose)
     triangle = lower.T if transpose else lower
     order = range(n)[::-1] if transpose else range(n)
@@ -139,6 +147,8 @@ def _solve_rows(
     lower: Square, rows: Float[Array, "k n"], transpose: bool
 ) -> Float[Array, "k n"]:
     """The transposed system, by halves where that turns most work into products."""
+    if loops.in_one_kernel.value:
+        return loops.solve_rows(lower, rows, transpose)
     if min(rows.shape) <= LARGE or not _products_beat_lapack():
         return lapack.solve_rows(lower, rows, transpose)
     h = len(lower) // 2

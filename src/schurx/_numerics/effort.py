@@ -2,10 +2,14 @@
 
 A call first makes a quick attempt, in which a doubtful number becomes NaN. Code that
 knows a better method asks for a further attempt, which runs only after such a NaN.
+
+On dense arrays, a quick attempt that another follows is also hasty: it assumes that all
+is well, and tests its assumptions together at the end.
 """
 
 import contextlib
 import contextvars
+import dataclasses
 import enum
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -13,7 +17,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 T = TypeVar("T")
 
@@ -34,40 +38,82 @@ class Attempt(NamedTuple):
     """Whether nothing can follow it, so that it must not doubt."""
 
 
+@dataclasses.dataclass
+class Record:
+    """What tracing an attempt leaves behind."""
+
+    trace: object = None
+    requests: set[Effort] = dataclasses.field(default_factory=set)
+    assumptions: list[ArrayLike] | None = None
+    """None unless it is hasty."""
+    trusted: list[jax.Array] = dataclasses.field(default_factory=list)
+    memory: dict = dataclasses.field(default_factory=dict)
+
+    def efforts(self) -> set[Effort]:
+        """The attempts that must follow."""
+        return self.requests | ({Effort.CAREFUL} if self.assumptions else set())
+
+    def is_open(self) -> bool:
+        """What a loop or a branch traces ends with it, and cannot be recorded."""
+        return self.trace == get_opaque_trace_state()
+
+
 # It is part of JAX's cache key, since it changes what a function traces to.
 _attempt = jax.make_user_context(None)
-_requests: contextvars.ContextVar[set[Effort]] = contextvars.ContextVar("requests")
-_memory: contextvars.ContextVar[tuple[object, dict]] = contextvars.ContextVar("memory")
+_current_record: contextvars.ContextVar[Record] = contextvars.ContextVar("record")
 
 
 def current() -> Attempt | None:
     return _attempt.value
 
 
+def _record() -> Record:
+    return _current_record.get(Record())
+
+
 @contextlib.contextmanager
-def attempting(attempt: Attempt) -> Iterator[set[Effort]]:
-    """Trace an attempt, and collect the efforts that its code asks for."""
-    requests, memory = _requests.set(set()), _memory.set((get_opaque_trace_state(), {}))
+def attempting(attempt: Attempt, hasty: bool = False) -> Iterator[Record]:
+    """Trace an attempt, and collect what its code asks for and assumes."""
+    record = Record(get_opaque_trace_state(), assumptions=[] if hasty else None)
+    record.trusted += _record().trusted
+    token = _current_record.set(record)
     try:
         with _attempt(attempt):
-            yield _requests.get()
+            yield record
     finally:
-        _requests.reset(requests)
-        _memory.reset(memory)
+        _current_record.reset(token)
 
 
 def once(subjects: tuple, compute: Callable[[], T]) -> T:
     """`compute()`, or what it gave for these very objects earlier in this attempt."""
-    trace, memory = _memory.get((None, {}))
-    key = tuple(map(id, subjects))
-    if key in memory:
-        return memory[key][1]
+    record, key = _record(), tuple(map(id, subjects))
+    if key in record.memory:
+        return record.memory[key][1]
     result = compute()
-    if (
-        trace == get_opaque_trace_state()
-    ):  # What a loop or a branch traces ends with it.
-        memory[key] = subjects, result
+    if record.is_open():
+        record.memory[key] = subjects, result
     return result
+
+
+def assumes(condition: ArrayLike = True) -> bool:
+    """Whether to go on as if the condition held. If it fails, so does the attempt.
+
+    With no condition: whether a check may be stricter than the rules are.
+    """
+    record = _record()
+    if record.assumptions is None or not record.is_open():
+        return False
+    record.assumptions.append(condition)
+    return True
+
+
+def trust(*checksums: jax.Array) -> None:
+    """Note that the factors with these checksums are current, and need no test."""
+    _record().trusted.extend(checksums)
+
+
+def is_trusted(checksums: object) -> bool:
+    return any(checksums is each for each in _record().trusted)
 
 
 def without_doubts() -> contextlib.AbstractContextManager:
@@ -76,7 +122,7 @@ def without_doubts() -> contextlib.AbstractContextManager:
 
 
 def requested() -> frozenset[Effort]:
-    return frozenset(_requests.get(()))
+    return frozenset(_record().efforts())
 
 
 def reached(effort: Effort) -> bool:
@@ -84,7 +130,7 @@ def reached(effort: Effort) -> bool:
     attempt = current()
     if attempt is not None and attempt.effort >= effort:
         return True
-    _requests.get(set()).add(effort)
+    _record().requests.add(effort)
     return False
 
 

@@ -15,21 +15,22 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int
 
+from . import loops
 from .sharding import on_each_device
 
 Square = Float[Array, "n n"]
 
 
 def _in_turn(
-    kernel: Callable, safe: Callable, size: int, batched: list[bool], *args: Array
+    kernel: Callable, single: Callable, size: int, batched: list[bool], *args: Array
 ) -> tuple[Any, Any]:
-    """The batching rule of `safe`, which is `kernel` with this rule."""
+    """A batching rule for `kernel`. On a CPU, `single` takes each member."""
 
     def loop(*args: Array) -> Any:
         def one(members: list[Array]) -> Any:
             rest = iter(members)
             pairs = zip(args, batched, strict=True)
-            return safe(*(next(rest) if flag else arg for arg, flag in pairs))
+            return single(*(next(rest) if flag else arg for arg, flag in pairs))
 
         stacks = [arg for arg, flag in zip(args, batched, strict=True) if flag]
         if size == 1:
@@ -44,14 +45,19 @@ def _in_turn(
     return result, jax.tree.map(lambda _: True, result)
 
 
-def safe_in_batches(kernel: Callable) -> Callable:
+def safe_in_batches(kernel: Callable, as_loops: Callable | None = None) -> Callable:
     """A kernel of arrays that `vmap` runs one member at a time. It is frozen."""
     safe = custom_vmap(kernel)
-    safe.def_vmap(functools.partial(_in_turn, kernel, safe))
+
+    @safe.def_vmap
+    def rule(size: int, batched: list[bool], *args: Array) -> tuple:
+        small = as_loops is not None and loops.beat_lapack(args[0].shape[-1])
+        return _in_turn(kernel, as_loops if small else safe, size, batched, *args)  # type: ignore[arg-type]
+
     return lambda *args: safe(*lax.stop_gradient(args))
 
 
-@safe_in_batches
+@functools.partial(safe_in_batches, as_loops=loops.cholesky)
 def cholesky(a: Square) -> Square:
     """The lower factor of a symmetric matrix, or NaN."""
     # The transpose of a row-major matrix is already in LAPACK's layout.
@@ -105,7 +111,11 @@ def _rows_solver(transpose: bool) -> Callable:
     @safe.def_vmap
     def rule(size: int, batched: list[bool], lower: Array, rows: Array) -> tuple:
         if batched[0]:
-            return _in_turn(kernel, safe, size, batched, lower, rows)
+            small = loops.beat_lapack(*rows.shape[:-3:-1])
+            single = functools.partial(loops.solve_rows, transpose=transpose)
+            return _in_turn(
+                kernel, single if small else safe, size, batched, lower, rows
+            )
         return safe(lower, lax.collapse(rows, 0, 2)).reshape(rows.shape), True
 
     return safe

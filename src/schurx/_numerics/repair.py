@@ -20,9 +20,13 @@ def repaired(
     raw, magnitude = lax.stop_gradient((matrix, magnitude))
     variances = dense.diagonal(raw)
     stands = _stands_alone(raw, magnitude)
-    if effort.is_provisional(matrix.dtype):
-        clear = variances >= roundoff.margin(matrix.dtype) * magnitude
-        return jnp.where(stands & jnp.all(clear), 1.0, jnp.nan) * matrix, stands
+    doubtful = effort.is_provisional(matrix.dtype)
+    if doubtful:
+        stands &= jnp.all(variances >= roundoff.margin(matrix.dtype) * magnitude)
+    if effort.assumes(stands):
+        return matrix, jnp.array(True)
+    if doubtful:
+        return jnp.where(stands, 1.0, jnp.nan) * matrix, stands
 
     def repair() -> tuple[Square, Array]:
         sound = stands | cholesky.is_semidefinite(raw, magnitude)

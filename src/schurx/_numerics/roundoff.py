@@ -16,6 +16,11 @@ def epsilon(dtype: DTypeLike) -> float:
     return arithmetic_epsilon(effort.input_dtype(dtype))
 
 
+def full_precision() -> str | None:
+    """For products. A CPU has no other, and asking there turns off its fast kernels."""
+    return None if jax.default_backend() == "cpu" else "highest"
+
+
 def arithmetic_epsilon(dtype: DTypeLike) -> float:
     """One rounding of an operation."""
     return float(jnp.finfo(dtype).eps)
@@ -71,6 +76,8 @@ def asymmetry_leeway(dtype: DTypeLike) -> float:
 
 def noise_floor(variances: Float[Array, " n"]) -> Float[Array, ""]:
     """The magnitude whose leeway is 256 roundings of the largest variance."""
+    if effort.assumes():
+        return jnp.zeros((), variances.dtype)
     largest = jnp.max(jnp.abs(variances), initial=0)
     return 64 * epsilon(variances.dtype) ** 0.5 * largest
 
@@ -120,8 +127,8 @@ def seems_symmetric(
     n, unit = len(matrix), jnp.sqrt(positive_or_one(magnitude))
     wave = probe(n, matrix.dtype)[:, 0]
     vector = rows * (wave + jnp.sign(wave)) / unit
-    gap = jnp.matmul(matrix, vector, precision="highest")
-    gap -= jnp.matmul(vector, matrix, precision="highest")
+    gap = jnp.matmul(matrix, vector, precision=full_precision())
+    gap -= jnp.matmul(vector, matrix, precision=full_precision())
     rounding = max(1e-6 * n**0.5, 4 * n * epsilon(matrix.dtype))
     return jnp.all(jnp.abs(gap) <= max(leeway(matrix.dtype), rounding) * unit)
 
@@ -173,11 +180,15 @@ def magnitude_of(variances: Float[Array, " n"]) -> Float[Array, " n"]:
 
     Each is its own, but a negative one can only be round-off from the largest.
     """
+    if effort.assumes(variances >= 0):
+        return variances
     round_off = jnp.where(jnp.any(variances > 0), noise_floor(variances), 0)
     return jnp.where(variances < 0, round_off, variances)
 
 
 def units_of(magnitude: Float[Array, " n"]) -> Float[Array, " n"]:
     """Magnitudes that can be divided by. A zero borrows the least of the others."""
+    if effort.assumes():
+        return jnp.maximum(magnitude, jnp.finfo(magnitude.dtype).tiny ** 0.5)
     least = jnp.min(jnp.where(magnitude > 0, magnitude, jnp.inf), initial=jnp.inf)
     return jnp.where(magnitude > 0, magnitude, jnp.where(least < jnp.inf, least, 1))

@@ -4,6 +4,9 @@ The two memory limits are the exception, and the manual states both.
 """
 
 import math
+from collections.abc import Iterable
+
+import jax
 
 DENSE_LIMIT_BYTES = 8 * 2**30
 MOST_GAPS = 4096
@@ -20,6 +23,12 @@ def fits_in_reserve(*shape: int) -> bool:
 def is_tiny(n: int) -> bool:
     """Whether a dense factor costs less to make than any way of avoiding it."""
     return n <= 64
+
+
+def suits_one_kernel(arrays: Iterable[jax.Array]) -> bool:
+    """Whether launching each operation on these would cost more than its arithmetic."""
+    sides = [side for array in arrays for side in array.shape]
+    return jax.default_backend() == "cpu" and all(0 < side <= 32 for side in sides)
 
 
 def is_small(n: int) -> bool:

@@ -28,7 +28,7 @@ _CG_STEPS = 5000
 
 NOT_SOLVED = (
     "The solve on this grid did not reach a residual near round-off, because the "
-    "matrix is too near singular. Add noise."
+    "matrix is too near singular. Add noise to a covariance, or pins to a precision."
 )
 NOT_EXACT = (
     f"With more than {MOST_GAPS} gaps, or noise that varies by cell, a grid this large "

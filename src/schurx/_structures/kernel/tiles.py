@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ..._numerics.roundoff import full_precision
 from ..._numerics.sharding import device_count, pad_rows, replicated
 
 Kernel = Callable[[Array, Array], Float[Array, ""]]
@@ -42,7 +43,7 @@ def kernel_product(
 
     @jax.checkpoint
     def tile(x: Array, z: Array, v: Array) -> Array:
-        return jnp.matmul(kernel_matrix(kernel, x, z), v, precision="highest")
+        return jnp.matmul(kernel_matrix(kernel, x, z), v, precision=full_precision())
 
     @jax.checkpoint
     def strip(z: Array, v: Array) -> Array:
@@ -78,7 +79,7 @@ def symmetric_kernel_product(
     def tile(z: Array, step: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         x, u, v, next_z = step
         K = kernel_matrix(kernel, x, z)
-        product = functools.partial(jnp.matmul, precision="highest")
+        product = functools.partial(jnp.matmul, precision=full_precision())
         return next_z, (product(K, v), product(u.T, K).T)
 
     @jax.checkpoint

@@ -21,7 +21,12 @@ from jaxtyping import Array, Float
 
 from ..._numerics import dense, lapack
 from ..._numerics.dense import total
-from ..._numerics.roundoff import arithmetic_epsilon, epsilon, positive_or_one
+from ..._numerics.roundoff import (
+    arithmetic_epsilon,
+    epsilon,
+    full_precision,
+    positive_or_one,
+)
 
 Term = tuple[Array, ...]
 Terms = tuple[Term, ...]
@@ -56,7 +61,7 @@ def product(A: Array, B: Array) -> Array:
     """`A B`, where either may be a scalar."""
     if A.ndim == 0 or B.ndim == 0:
         return A * B
-    return jnp.matmul(A, B, precision="highest")
+    return jnp.matmul(A, B, precision=full_precision())
 
 
 def transposed(term: Term) -> Term:
@@ -77,7 +82,7 @@ def apply(term: Term, X: Float[Array, "*grid k"]) -> Float[Array, "*out k"]:
             X = product(X.reshape(-1, side), factor.T)
         else:
             lines = X.reshape(math.prod(before), side, math.prod(after))
-            X = jnp.einsum("ij,ajb->aib", factor, lines, precision="highest")
+            X = jnp.einsum("ij,ajb->aib", factor, lines, precision=full_precision())
         X = X.reshape(*before, len(factor), *after)
     return X
 

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._numerics.dense import total
-from ..._numerics.roundoff import is_differentiated
+from ..._numerics.roundoff import full_precision, is_differentiated
 from .eigenbasis import (
     Eigenbasis,
     Term,
@@ -170,9 +170,9 @@ def _read_cells(term: Term, cells: Int[Array, " g"], X: Float[Array, "*grid"]) -
     first = int(np.argmax(X.shape))
     F, X = term[first], jnp.moveaxis(X, first, 0)
     if F.ndim and len(cells) < len(F):
-        X = jnp.tensordot(F[places[first]], X, 1, precision="highest")
+        X = jnp.tensordot(F[places[first]], X, 1, precision=full_precision())
     else:
-        X = jnp.tensordot(F, X, 1, precision="highest") if F.ndim else F * X
+        X = jnp.tensordot(F, X, 1, precision=full_precision()) if F.ndim else F * X
         X = X[places[first]]
     for axis, (F, place) in enumerate(zip(term, places, strict=True)):
         if axis != first:

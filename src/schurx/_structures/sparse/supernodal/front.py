@@ -2,16 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from ...._numerics import lapack
+from ...._numerics.roundoff import full_precision
 
 Pair = tuple[Float[Array, "count w w"], Float[Array, "count w reach"]]
 
 
 def matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    return jnp.matmul(a, b, precision=full_precision())
 
 
 def mirror(upper: Float[Array, "count w w"]) -> Float[Array, "count w w"]:

@@ -1,0 +1,31 @@
+"""Which stored factors still sit beside the very arrays that they were made with.
+
+Arrays are immutable, so those need no checksums. An operator that has been through
+`jit` or an optimiser holds other arrays, and is checked.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+# For each array of checksums: its place among its operator's arrays, and those arrays.
+_made_with: dict[int, tuple[int, list[weakref.ref]]] = {}
+
+
+def remember(arrays: Sequence[Any], place: int) -> None:
+    """Note an operator's arrays, of which the one at `place` holds its checksums."""
+    key = id(arrays[place])
+    references = [weakref.ref(array) for array in arrays]
+    references[place] = weakref.ref(arrays[place], lambda _: _made_with.pop(key, None))
+    _made_with[key] = place, references
+
+
+def untouched(arrays: Sequence[Any]) -> tuple[int, ...]:
+    """The places of the checksums whose operators still hold the same arrays."""
+
+    def is_untouched(i: int, place: int, references: list[weakref.ref]) -> bool:
+        beside = arrays[max(i - place, 0) : i - place + len(references)]
+        return [*map(id, beside)] == [id(reference()) for reference in references]
+
+    found = ((i, _made_with.get(id(array))) for i, array in enumerate(arrays))
+    return tuple(i for i, record in found if record and is_untouched(i, *record))
