@@ -1,5 +1,6 @@
 """Settings for the tests and the docstring examples."""
 
+import gc
 import itertools
 import os
 
@@ -7,8 +8,10 @@ import jax
 import pytest
 
 jax.config.update("jax_enable_x64", True)
-# Test programs are tiny, so nearly all their time goes into compiling them.
+# Test programs are tiny, so nearly all their time goes into tracing and compiling.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000)
 _flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__[:2] == (0, 10):
     _flags.append("--xla_cpu_use_fusion_emitters=false")

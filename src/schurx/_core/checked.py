@@ -138,8 +138,8 @@ def _is_float(node: Any) -> bool:
 
 
 def _is_plain(arguments: Any) -> bool:
-    nodes = jax.tree.leaves(arguments, _is_operator)
-    return all(node._is_plain() for node in nodes if _is_operator(node))
+    operators = list(filter(_is_operator, jax.tree.leaves(arguments, _is_operator)))
+    return bool(operators) and all(operator._is_plain() for operator in operators)
 
 
 def _has_failed(result: Any, computed: Arrays, assumptions: list) -> Bool[Array, ""]:
