@@ -121,3 +121,25 @@ def test_a_large_entry_hides_no_change_to_a_small_one(place):
         entries = stored.entries.at[place].set(0.5).at[place[::-1]].set(0.5)
         with pytest.raises(ValueError, match="changed after"):
             sx.solve(eqx.tree_at(lambda A: A.entries, stored, entries), [1, 1, 1])
+
+
+class Uniform(sx.Operator):
+    """A structure whose parameter is a plain number."""
+
+    value: float
+    shape = (12, 12)
+    dtype = np.dtype(float)
+
+    def matmul(self, x):
+        return self.value * x
+
+    def transpose(self):
+        return self
+
+
+@pytest.mark.parametrize("number", [float, np.float64])
+def test_a_plain_number_is_watched_too(number):
+    stored = sx.factorize(Uniform(number(2)))
+    assert_close(jax.jit(solution)(stored), Y / 2)
+    with pytest.raises(ValueError, match="changed after"):
+        solution(eqx.tree_at(lambda A: A.value, stored, number(4)))

@@ -8,6 +8,9 @@ from support import assert_close, normal, rbf, spd
 from tiers import slow
 
 import schurx as sx
+from benchmarks import workloads
+from schurx._core import checked
+from schurx._numerics.effort import Effort
 
 X = np.linspace(0, 10, 40)
 K = rbf(X, 3).astype(np.float32)
@@ -78,3 +81,21 @@ def test_a_product_can_be_transposed():
         np.linalg.solve(np.linalg.inv(spd(5)) + np.float64(H).T @ H / 1e-6, x),
         1e-4,
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["observe", "impute", "low_rank_conditional", "sample"]
+)
+def test_healthy_input_needs_no_second_attempt(name, monkeypatch):
+    efforts, attempt = [], checked._one_attempt
+
+    def watched(plan, arrays):
+        efforts.append(plan.effort)
+        return attempt(plan, arrays)
+
+    monkeypatch.setattr(checked, "_one_attempt", watched)
+    workload = workloads.WORKLOADS[name](140)
+    arrays = [np.float32(x) for x in workloads.draw(workload, np.random.default_rng(0))]
+    ours, plain = (program(*arrays) for program in workload.programs.values())
+    assert_close(ours, plain, 1e-4)
+    assert set(efforts) == {Effort.QUICK}

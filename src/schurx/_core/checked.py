@@ -108,8 +108,7 @@ class _Layout(NamedTuple):
 
         leaves = list(map(value, self.leaves))
         for start, stop, place in self.factors:
-            before = sum(map(eqx.is_array, leaves[start:place]))
-            provenance.remember([*filter(eqx.is_array, leaves[start:stop])], before)
+            provenance.remember(leaves[start:stop], place - start)
         return jax.tree.unflatten(self.structure, leaves)
 
 
@@ -177,7 +176,8 @@ def _one_attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
-    *types, following = _one_attempt.eval_shape(plan, arrays)
+    traced = _one_attempt.trace(plan, arrays)
+    following = traced.out_info[2]
     if following.effort is not None and not following.wanted:
         # Haste is not worth a second copy of the program.
         return _all_attempts(dataclasses.replace(plan, hasty=False), arrays)
@@ -188,7 +188,7 @@ def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
 
     def attempt(arrays: Arrays) -> tuple[Arrays, Array]:
         if small and _is_plain(plan.call.arguments(arrays)):
-            *computed, failed = as_one_kernel(plainly, arrays, jax.tree.leaves(types))
+            *computed, failed = as_one_kernel(plainly, arrays, traced.jaxpr.out_avals)
         else:
             *computed, failed = plainly(arrays)
         return computed, failed

@@ -191,11 +191,13 @@ class Operator(lx.AbstractLinearOperator):
         return jnp.zeros(self.shape[0], self.dtype)
 
     def _fields(self) -> list[Any]:
-        values = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        fields = (f for f in dataclasses.fields(self) if not f.metadata.get("static"))
+        values = [getattr(self, field.name) for field in fields]
         return jax.tree.leaves(values, _is_part)
 
     def _current_ranks(self) -> tuple[int, ...]:
-        return tuple(leaf.ndim for leaf in self._fields() if eqx.is_array(leaf))
+        arrays = filter(eqx.is_array_like, self._fields())
+        return tuple(getattr(leaf, "ndim", 0) for leaf in arrays)
 
     def children(self) -> list["Operator"]:
         """The operators that this one is made of."""

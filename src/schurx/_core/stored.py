@@ -25,9 +25,8 @@ _RUN = 256
 
 def _arrays(tree: Any, dtype: jnp.dtype) -> list[Array]:
     # XLA could compute an array twice, and round it differently each time.
-    leaves = lax.optimization_barrier(
-        jax.tree.leaves(eqx.filter(frozen(tree), eqx.is_array))
-    )
+    given = jax.tree.leaves(eqx.filter(frozen(tree), eqx.is_array_like))
+    leaves = lax.optimization_barrier([jnp.asarray(leaf) for leaf in given])
     return [
         jnp.where(jnp.isinf(leaf), 0, leaf).astype(dtype)
         for leaf in leaves

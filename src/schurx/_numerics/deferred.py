@@ -55,6 +55,21 @@ def without_dead_code(function: Function, arrays: Arrays) -> Callable:
     return jaxpr_as_fun(ClosedJaxpr(live, program.consts))
 
 
+def lowered(rule: Callable, context: Any, *operands: Any, **options: Any) -> Any:
+    """Under `shard_map`, it no longer matters by now which arrays vary by device."""
+
+    def plain(types: Sequence[Any]) -> list[Any]:
+        return [
+            jax.core.ShapedArray(x.shape, x.dtype) if x.sharding.mesh.manual_axes else x
+            for x in types
+        ]
+
+    context = context.replace(
+        avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
+    )
+    return mlir.lower_fun(rule)(context, *operands, **options)
+
+
 def transposed(
     function: Function, arrays: Sequence[Any], cotangents: Sequence[Any]
 ) -> tuple[Function, Arrays, list[int]]:
@@ -97,7 +112,7 @@ def _evaluate(*operands: Array, **options: Any) -> Arrays:
 
 def _lower(context: Any, *operands: Any, **options: Any) -> Any:
     with jax.enable_x64(True):
-        return mlir.lower_fun(_run)(context, *operands, **options)
+        return lowered(_run, context, *operands, **options)
 
 
 def _jvp(primals: Arrays, tangents: Arrays, *, function: Function, count: int) -> tuple:

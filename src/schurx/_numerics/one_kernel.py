@@ -15,14 +15,22 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from . import loops
-from .deferred import Arrays, Function, at, moving, put, transposed, without_dead_code
+from .deferred import (
+    Arrays,
+    Function,
+    at,
+    lowered,
+    moving,
+    put,
+    transposed,
+    without_dead_code,
+)
 
 
 def as_one_kernel(function: Function, arrays: Arrays, types: Sequence[Any]) -> Arrays:
     """`function(arrays)`, of these types. It must not close over traced values."""
-    avals = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in types)
     return _kernel_p.bind(
-        *arrays, function=function, types=avals, x64=jax.enable_x64.value
+        *arrays, function=function, types=tuple(types), x64=jax.enable_x64.value
     )
 
 
@@ -47,7 +55,7 @@ def _in_a_loop(*arrays: Array, function: Function, types: tuple, x64: bool) -> A
 
 def _lower(context: Any, *operands: Any, **options: Any) -> Any:
     with jax.enable_x64(options["x64"]), loops.in_one_kernel(True):
-        return mlir.lower_fun(_in_a_loop)(context, *operands, **options)
+        return lowered(_in_a_loop, context, *operands, **options)
 
 
 def _jvp(arrays: Arrays, tangents: Arrays, *, function: Function, **_: Any) -> tuple:

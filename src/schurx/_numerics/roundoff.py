@@ -189,6 +189,8 @@ def magnitude_of(variances: Float[Array, " n"]) -> Float[Array, " n"]:
 def units_of(magnitude: Float[Array, " n"]) -> Float[Array, " n"]:
     """Magnitudes that can be divided by. A zero borrows the least of the others."""
     if effort.assumes():
-        return jnp.maximum(magnitude, jnp.finfo(magnitude.dtype).tiny ** 0.5)
+        return jnp.where(
+            magnitude > 0, magnitude, jnp.finfo(magnitude.dtype).tiny ** 0.5
+        )
     least = jnp.min(jnp.where(magnitude > 0, magnitude, jnp.inf), initial=jnp.inf)
     return jnp.where(magnitude > 0, magnitude, jnp.where(least < jnp.inf, least, 1))
