@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Bool
 
 from .._numerics import effort, sizes
@@ -37,6 +38,7 @@ class _Call(NamedTuple):
     leaves: tuple[Hashable, ...]
     untouched: tuple[int, ...]
     """The arrays that are checksums of factors known to be current."""
+    shortcuts: bool
 
     def arguments(self, arrays: Arrays) -> tuple[tuple, dict]:
         rest = iter(arrays)
@@ -187,7 +189,10 @@ def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
         return jax.tree.leaves(_one_attempt(plan, list(arrays)))
 
     def attempt(arrays: Arrays) -> tuple[Arrays, Array]:
-        if small and _is_plain(plan.call.arguments(arrays)):
+        if not plan.call.shortcuts:
+            # Inlined, the verdict is seen not to depend on a linear argument.
+            *computed, failed = jaxpr_as_fun(traced.jaxpr)(*arrays)
+        elif small and _is_plain(plan.call.arguments(arrays)):
             *computed, failed = as_one_kernel(plainly, arrays, traced.jaxpr.out_avals)
         else:
             *computed, failed = plainly(arrays)
@@ -212,9 +217,10 @@ def _attempts_in_turn(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
         return _attempts_in_turn(following, arrays)
 
 
-def checked(function: Callable[P, T], *, hasty: bool = True) -> Callable[P, T]:
+def checked(function: Callable[P, T], *, shortcuts: bool = True) -> Callable[P, T]:
     """Compile a function, retry it with more care after a NaN, and explain a refusal.
 
+    Without `shortcuts`, its quick attempt is never hasty and never one kernel.
     A call from within another is a plain part of that one's attempt.
     """
 
@@ -226,8 +232,8 @@ def checked(function: Callable[P, T], *, hasty: bool = True) -> Callable[P, T]:
         arrays = [leaf for leaf in leaves if eqx.is_array(leaf)]
         rest = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
         run = _all_attempts if is_traced(arrays) else _attempts_in_turn
-        call = _Call(function, structure, rest, provenance.untouched(arrays))
-        plan = _Plan(call, Effort.QUICK, hasty=hasty and _is_plain((args, kwargs)))
+        call = _Call(function, structure, rest, provenance.untouched(arrays), shortcuts)
+        plan = _Plan(call, Effort.QUICK, hasty=shortcuts and _is_plain((args, kwargs)))
         computed, following = run(plan, arrays)
         assert following.layout is not None
         return following.layout.result(computed, arrays)

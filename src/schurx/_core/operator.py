@@ -330,7 +330,7 @@ class Wrapper(Operator):
         return self.semidefinite or self.parent.symmetric
 
 
-@functools.partial(checked, hasty=False)
+@functools.partial(checked, shortcuts=False)
 def _product(operator: Operator, vector: Vector) -> tuple[list[Array], Guard]:
     product = operator.matmul(vector[:, None])[:, 0]
     if not effort.requested():

@@ -120,7 +120,8 @@ def factorize(A: MatrixLike) -> Operator:
     return _factorize(as_covariance(A, "A").replace())[1]
 
 
-@functools.partial(checked, hasty=False)  # What it keeps must suit hard problems too.
+# What it keeps must suit hard problems too.
+@functools.partial(checked, shortcuts=False)
 def _factorize(operator: Operator) -> tuple[Scalar, Operator]:
     if isinstance(operator, Inverse):
         with about(PRECISION):

@@ -70,26 +70,6 @@ def lowered(rule: Callable, context: Any, *operands: Any, **options: Any) -> Any
     return mlir.lower_fun(rule)(context, *operands, **options)
 
 
-def transposed(
-    function: Function, arrays: Sequence[Any], cotangents: Sequence[Any]
-) -> tuple[Function, Arrays, list[int]]:
-    """The transpose of a function, what to call it with, and where it is linear."""
-    count, given = len(arrays), moving(cotangents)
-    linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
-    fixed = [i for i in range(count) if i not in linear]
-    types = [
-        jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in at(arrays, linear)
-    ]
-
-    def pull_back(known: Arrays) -> Arrays:
-        arrays = put([None] * count, fixed, known[: len(fixed)])
-        return jax.linear_transpose(
-            lambda *some: at(function(put(arrays, linear, some)), given), *types
-        )(list(known[len(fixed) :]))
-
-    return pull_back, [*at(arrays, fixed), *at(cotangents, given)], linear
-
-
 _deferred_p = Primitive("schurx_deferred")
 _deferred_p.multiple_results = True
 _deferred_p.def_abstract_eval(lambda _, *types, function, count: types[count:])
@@ -144,12 +124,22 @@ def _jvp(primals: Arrays, tangents: Arrays, *, function: Function, count: int) -
 def _transpose(
     cotangents: Arrays, needed: Array, *operands: Any, function: Function, count: int
 ) -> list:
-    pull_back, known, linear = transposed(function, operands[:count], cotangents)
+    linear = [i for i in range(count) if ad.is_undefined_primal(operands[i])]
+    fixed, given = [i for i in range(count) if i not in linear], moving(cotangents)
     zeros = [ad.instantiate_zeros(ad.Zero(x.aval)) for x in at(operands, linear)]
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in zeros]
+
+    def pull_back(known: Arrays) -> Arrays:
+        arrays = put([None] * count, fixed, known[: len(fixed)])
+        return jax.linear_transpose(
+            lambda *some: at(function(put(arrays, linear, some)), given), *types
+        )(list(known[len(fixed) :]))
+
+    known = [*at(operands, fixed), *at(cotangents, given)]
     results = deferred(pull_back, needed, known, zeros) if linear else []
     usual = [
         jnp.where(needed, 0, cotangents[i])
-        if ad.is_undefined_primal(x) and i in moving(cotangents)
+        if ad.is_undefined_primal(x) and i in given
         else None
         for i, x in enumerate(operands[count:])
     ]

@@ -22,7 +22,6 @@ from .deferred import (
     lowered,
     moving,
     put,
-    transposed,
     without_dead_code,
 )
 
@@ -69,11 +68,6 @@ def _jvp(arrays: Arrays, tangents: Arrays, *, function: Function, **_: Any) -> t
     return results, put(still, moving(slopes), at(slopes, moving(slopes)))
 
 
-def _transpose(cotangents: Arrays, *arrays: Any, function: Function, **_: Any) -> list:
-    pull_back, known, linear = transposed(function, arrays, cotangents)
-    return put([None] * len(arrays), linear, pull_back(known))
-
-
 def _batch(arrays: Arrays, axes: Sequence, *, function: Function, **_: Any) -> tuple:
     results = jax.vmap(function, [list(axes)])(list(arrays))
     return results, [0] * len(results)
@@ -81,5 +75,4 @@ def _batch(arrays: Arrays, axes: Sequence, *, function: Function, **_: Any) -> t
 
 mlir.register_lowering(_kernel_p, _lower)
 ad.primitive_jvps[_kernel_p] = _jvp
-ad.primitive_transposes[_kernel_p] = _transpose
 batching.primitive_batchers[_kernel_p] = _batch
