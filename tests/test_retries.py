@@ -99,3 +99,36 @@ def test_healthy_input_needs_no_second_attempt(name, monkeypatch):
     ours, plain = (program(*arrays) for program in workload.programs.values())
     assert_close(ours, plain, 1e-4)
     assert set(efforts) == {Effort.QUICK}
+
+
+def test_a_zero_variance_excuses_no_covariance():
+    with pytest.raises(ValueError, match="indefinite"):
+        sx.log_evidence([0, 0], [[0, 0.5], [0.5, 1]], None, [1, 2], 1.0)
+
+
+def test_a_low_rank_that_rests_on_one_row():
+    U, d = np.float32([[30, 35], [0.1, 0.3], [0.2, -0.1]]), np.float32([2000, 1, 1])
+    p, q = (
+        sx.LowRankUpdate(sx.Diagonal(d), U / 10),
+        sx.LowRankUpdate(sx.Diagonal(d / d), U),
+    )
+    outer = np.float64(U) @ U.T
+    ratio = np.linalg.solve(np.eye(3) + outer, np.diag(d) + outer / 100)
+    wanted = (np.trace(ratio) - 3 - np.linalg.slogdet(ratio)[1]) / 2
+    assert_close(sx.dist_kl_divergence(0 * d, p, 0 * d, q), wanted, 1e-3)
+
+
+def test_the_curvature_in_a_tiny_weight():
+    U, base = np.float32(normal(6, 2)), sx.Diagonal(np.ones(6, "f4"))
+
+    def volume(weight):
+        weights = jnp.array([weight, 1])
+        return sx.logdet(sx.LowRankUpdate(base, U, weights, positive=True))
+
+    solved = np.linalg.solve(np.eye(6) + np.outer(U[:, 1], U[:, 1]), U[:, 0])
+    assert_close(jax.hessian(volume)(1e-10), -((U[:, 0] @ solved) ** 2), 1e-4)
+
+
+def test_a_gradient_with_jit_disabled():
+    with jax.disable_jit():
+        assert_close(jax.grad(sx.entropy)(np.float32([[2]])), [[0.25]], 1e-6)

@@ -1,12 +1,13 @@
 """The textbook factor of a positive diagonal plus a positive low rank."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
-from .._numerics import capacitance, cholesky, dense
+from .._numerics import capacitance, cholesky, dense, roundoff
 from .dense_factor import CholeskyFactor
 from .diagonal import Diagonal
-from .factor import Columns, Need, Vector
+from .factor import Columns, Need, Scalar, Vector
 from .refusal import unless_cancelled
 from .woodbury import Core, WoodburyFactor
 
@@ -28,9 +29,14 @@ class CapacitanceFactor(WoodburyFactor):
             U = dense.matmul(U, basis)
         rest, own = base.factor(Need.DEFINITE), base.diagonal()
         matrix = capacitance.matrix(own, U)
-        inner = CholeskyFactor.of(matrix, dense.diagonal(matrix), Need.DEFINITE, True)
-        valid = inner.valid * unless_cancelled(
-            own, jnp.sum(U**2, axis=1), refinable=True
+        size = dense.diagonal(matrix)
+        inner = CholeskyFactor.of(
+            matrix, size * _loss(own, U, size), Need.DEFINITE, True
+        )
+        valid = inner.valid * unless_cancelled(own, jnp.sum(U**2, 1), refinable=True)
+        # Second derivatives through the root of a negligible weight would cancel.
+        valid *= unless_cancelled(
+            size - 1, roundoff.is_differentiated(d), refinable=True
         )
         return cls(
             jitter=jnp.zeros_like(own),
@@ -51,3 +57,14 @@ class CapacitanceFactor(WoodburyFactor):
 
     def graded_posterior(self) -> tuple[Core, Core]:
         return self.basis, self.posterior_core()
+
+
+def _loss(own: Vector, U: Columns, size: Vector) -> Scalar:
+    """How much the capacitance's rounding is magnified in a row that it rests on.
+
+    That is at most the row's ratio of signal to noise, and nil if no row counts much.
+    """
+    terms = lax.stop_gradient(U**2 / own[:, None])
+    leverage = jnp.max(jnp.sum(terms / size, axis=1))
+    least = roundoff.margin(U.dtype, len(size))
+    return jnp.clip(2 * leverage / least, 1, 1 + jnp.max(jnp.sum(terms, axis=1)))

@@ -29,7 +29,7 @@ def _split(d: Vector, U: Columns, lower: Square, rhs: Columns) -> tuple[Columns,
 def inv_quad(d: Vector, U: Columns, lower: Square, rhs: Columns) -> Float[Array, " k"]:
     """`diag(rhsᵀ A⁻¹ rhs)`, as a sum of squares that is stationary in c."""
     x, c = _split(d, U, lower, rhs)
-    return jnp.sum(d[:, None] * x**2, axis=0) + jnp.sum(c**2, axis=0)
+    return jnp.sum((jnp.sqrt(d)[:, None] * x) ** 2, axis=0) + jnp.sum(c**2, axis=0)
 
 
 @inv_quad.defjvp

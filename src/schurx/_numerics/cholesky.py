@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from . import dense
 from .lapack import Square
 from .regularise import exceeds
-from .roundoff import leeway, noise_floor, positive_or_one
+from .roundoff import leeway, noise_floor, units_of
 
 
 def is_definite(
@@ -31,7 +31,7 @@ def is_definite(
 def is_semidefinite(matrix: Square, magnitude: Float[Array, " n"]) -> Bool[Array, ""]:
     """Whether the most jitter that we ever add would make it definite."""
     slack = leeway(matrix.dtype) * (magnitude + noise_floor(magnitude))
-    return is_above(matrix, positive_or_one(slack)) & (
+    return is_above(matrix, units_of(slack)) & (
         jnp.any(magnitude > 0) | jnp.all(matrix == 0)
     )
 

@@ -87,7 +87,8 @@ def _run(needed: Array, *operands: Array, function: Function, count: int) -> Arr
 
 @_deferred_p.def_impl
 def _evaluate(*operands: Array, **options: Any) -> Arrays:
-    return jax.jit(lambda *operands: _deferred_p.bind(*operands, **options))(*operands)
+    with jax.disable_jit(False):
+        return jax.jit(lambda *xs: _deferred_p.bind(*xs, **options))(*operands)
 
 
 def _lower(context: Any, *operands: Any, **options: Any) -> Any:
