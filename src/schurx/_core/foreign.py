@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from .._numerics import sizes
+from .._numerics import roundoff, sizes
 from . import rules
 from .algebra import congruence
 from .dense import Dense
@@ -48,6 +48,15 @@ class Foreign(Operator):
 
     def astype(self, dtype: DTypeLike) -> Operator:
         return self.replace(element_type=jnp.dtype(dtype))
+
+
+def product_epsilon(operator: Operator) -> float:
+    """One rounding of a product. A function keeps its own type in a wider attempt."""
+    own = (
+        operator.operator.in_structure() if isinstance(operator, Foreign) else operator
+    )
+    parts = map(product_epsilon, operator.children())
+    return max([roundoff.arithmetic_epsilon(jnp.result_type(own.dtype, 0.0)), *parts])
 
 
 def formed_if_short(transform: Operator, cov: Operator) -> Operator:

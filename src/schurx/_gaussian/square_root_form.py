@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._core.algebra import Sum
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Need, Vector, frozen
+from .._core.foreign import product_epsilon
 from .._core.operator import Operator
 from .._core.refusal import Guard, require
 from .._core.rows import Rows
@@ -138,7 +139,7 @@ class SquareRootForm(CovarianceForm):
         )
         magnitude = frozen(self.prior)._magnitude_along(rest.T) + jnp.abs(noise)
         # Refinement leaves round-off even where the variance is zero.
-        least = roundoff.arithmetic_epsilon(dtype) ** 2.25 / roundoff.epsilon(dtype)
+        least = product_epsilon(self.prior) ** 2.25 / roundoff.epsilon(dtype)
         magnitude += least * jnp.sum(self.prior.magnitude()[:, None] * units, axis=0)
         return self._settled(columns), lax.stop_gradient(magnitude)
 
