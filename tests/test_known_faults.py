@@ -310,3 +310,17 @@ def test_a_batch_of_schur_complements_on_a_scaled_toeplitz(n, way):
     K_bb *= scales[:, None] * scales[..., None]
     expected = K_aa - K_ab @ np.linalg.solve(K_bb, K_ab.T)
     assert_close(WAYS[way](jax.vmap(call))(scales, columns), expected)
+
+
+@pytest.mark.parametrize("case", [slow("sparse precision"), slow("tall design")])
+def test_singular_noise_that_must_be_inverted(case):
+    n, m = (300, 300) if case == "sparse precision" else (5, 300)
+    blocks = np.tile(np.eye(2), (m // 2, 1, 1))
+    blocks[0] = 1
+    Q = graphs.laplacian(*graphs.grid(n), ground=0.5).toarray()
+    H, y = None if n == m else normal(m, n), normal(m, seed=1)
+    model = np.zeros(n), sx.inv(sparse(Q)), H, y, sx.BlockDiag(blocks)
+    H, R = np.eye(n) if H is None else H, scipy.linalg.block_diag(*blocks)
+    mean, cov, evidence = dense_observe(np.zeros(n), np.linalg.inv(Q), H, y, R)
+    assert_close(moments(*model), (mean, np.diag(cov)), 1e-5)
+    assert_close(sx.log_evidence(*model), evidence, 1e-6)

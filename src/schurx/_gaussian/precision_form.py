@@ -9,7 +9,7 @@ from jaxtyping import Array
 from .._core.algebra import Congruence, Sum, add, congruence, guarded
 from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
-from .._core.factor import Factor, Need, Scalar, Vector
+from .._core.factor import Factor, Need, Scalar, Vector, frozen
 from .._core.general import densified, factor_of
 from .._core.inverse import (
     PINNED,
@@ -48,6 +48,9 @@ def update_in_precision_form(prior: Inverse, evidence: Evidence) -> Update | Non
     like = noise if isinstance(noise, Diagonal) else invert(noise)
     total = informed(prior.precision, design, like)
     turns_dense = type(total) is Sum and m < n
+    if not isinstance(noise, Diagonal | Inverse):  # It may be singular.
+        modest = sizes.is_small(m) or not sizes.is_tall(m, n)
+        turns_dense |= modest and (type(total) is Sum or is_dense(total))
     if (evidence.some_exact or turns_dense) and sizes.fits_in_reserve(m, m):
         return None
     return _read_combinations(prior, evidence)
@@ -68,6 +71,25 @@ def noise_weight(evidence: Evidence) -> Operator:
         )
     inverse = invert(masked(noise, mask)).promised()
     return inverse if mask.keep is None else Masked(inverse, mask, 0.0)
+
+
+def softened(evidence: Evidence) -> Evidence:
+    """Structured noise that can be inverted: if singular, it gains √ε of itself."""
+    noise = evidence.noise
+    if noise is None or isinstance(noise, Diagonal | Inverse):
+        return evidence
+    fixed = frozen(noise)
+    with about("noise"):
+        jitter = factor_of(
+            masked(fixed, evidence.mask), Need.SEMIDEFINITE
+        ).added_jitter()
+    if jitter is None:
+        return evidence
+    size = roundoff.units_of(fixed.magnitude())
+    floor = jnp.where(jitter > 0, epsilon(noise.dtype) ** 0.5 * size, 0)
+    totals = [add(noise, Diagonal(x, len(floor), True)) for x in (floor, floor.max())]
+    kept = (total for total in totals if type(total) is type(noise))
+    return evidence.replace(noise=next(kept, noise))
 
 
 def informed(precision: Operator, design: Operator, weight: Operator) -> Operator:
@@ -189,6 +211,7 @@ def _read_combinations(given: Inverse, evidence: Evidence) -> Update:
         evidence = evidence.replace(
             noise=_stiff_springs(prior.precision, design, noise)
         )
+    evidence = softened(evidence)
     weight = noise_weight(evidence)
     cov = Inverse(
         informed(prior.precision, design, weight).promised(), prior.free, gain, True

@@ -19,7 +19,7 @@ from .._numerics.dense import matmul
 from .._numerics.effort import Effort
 from .._numerics.roundoff import positive_or_one
 from .evidence import CONTRADICTION, LOG_2PI, Evidence, Normalised
-from .precision_form import UNRESOLVED, noise_weight
+from .precision_form import UNRESOLVED, noise_weight, softened
 
 
 def compressed(prior: Operator, evidence: Evidence) -> Normalised:
@@ -27,14 +27,16 @@ def compressed(prior: Operator, evidence: Evidence) -> Normalised:
     m, n = evidence.design.shape
     stored = isinstance(evidence.design, Dense)
     # Dense noise is as large as the matrix that pooling would avoid.
-    worthwhile = (stored or sizes.is_quick_to_check(n)) and not isinstance(
-        evidence.noise, Dense
-    )
+    correlated = evidence.variances is None
+    held = isinstance(evidence.noise, Dense) or (correlated and sizes.is_small(m))
+    worthwhile = (stored or sizes.is_quick_to_check(n)) and not held
     if evidence.rows is not None or not (sizes.is_tall(m, n) and worthwhile):
         return Normalised(evidence)
     if _can_eliminate(evidence):
         return _by_elimination(evidence, _stiffness(prior))
-    return _by_normal_equations(evidence, _stiffness(prior), effort.is_careful())
+    return _by_normal_equations(
+        softened(evidence), _stiffness(prior), effort.is_careful()
+    )
 
 
 def without_surplus(prior: Operator, evidence: Evidence) -> Normalised:
