@@ -43,12 +43,16 @@ def machine():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(SUITES)}")
-    for name in parser.parse_args().names or SUITES:
+    parser.add_argument("--seed", type=int, default=2027, help="for the everyday sizes")
+    arguments = parser.parse_args()
+    for name in arguments.names or SUITES:
         suite = importlib.import_module(f"{__package__}.{name}")
-        rows = list(suite.run())
+        options = {"seed": arguments.seed} if name == "everyday" else {}
+        rows = list(suite.run(**options))
         print(f"\n{SUITES[name]}\n\n{table(rows)}", flush=True)
         record = {
             "machine": machine(),
+            **options,
             "rows": [dataclasses.asdict(row) for row in rows],
         }
         RESULTS.mkdir(exist_ok=True)

@@ -2,10 +2,6 @@
 already gathered and in its own layout, and is timed on `potrf` and `trsm` alone; all
 others start from the joint matrix, and only schurx checks its input. The `log_prob`
 rows build an RBF kernel from its three parameters inside the timed program.
-
-The time beyond LAPACK's goes to gathering blocks, to the symmetry check, and to page
-faults, since XLA maps its large temporaries afresh in each call. JAX has no `potri`, so
-the gradient's inverse is built from blocks.
 """
 
 import jax

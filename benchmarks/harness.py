@@ -31,6 +31,8 @@ class Row:
     target: float | None = None
     unit: str = "s"
     compile_seconds: float | None = None
+    cell: dict | None = None
+    """The way and size of one of many cells, which are charted and not listed."""
 
     @property
     def figure(self):

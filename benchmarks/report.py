@@ -12,6 +12,7 @@ from .harness import Row
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 SUITES = {
+    "everyday": "Everyday calls",
     "dense": "Dense matrices",
     "small": "Small blocks",
     "low_rank": "Low rank",
@@ -51,7 +52,7 @@ def table(rows):
         "| Work | schurx | Peer | Result | Target | Compile |",
         "|---|---|---|---|---|---|",
     ]
-    for row in rows:
+    for row in (row for row in rows if row.cell is None):
         peer = f"{row.peer}: {amount(row.theirs, row.unit)}" if row.peer else ""
         target = ""
         if row.target is not None:
@@ -87,16 +88,45 @@ def chart(rows_by_jax):
     figure.savefig(DOCS / "images" / "benchmarks.png", dpi=110)
 
 
+def chart_of_cells(rows):
+    """The ratio in each cell against its size, with a panel for each way of running."""
+    ways = list(dict.fromkeys(row.cell["way"] for row in rows))
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(ways), sharey=True)
+    for axes, way in zip(panels, ways, strict=True):
+        for dtype, marker in (("float64", "o"), ("float32", "^")):
+            some = [r for r in rows if r.cell["way"] == way and r.work.endswith(dtype)]
+            sizes, ratios = [r.cell["size"] for r in some], [r.figure for r in some]
+            axes.scatter(sizes, ratios, s=16, marker=marker, label=dtype)
+        axes.set(xscale="log", yscale="log", title=way, xlabel="Variables")
+        axes.axhline(1, color="black", linewidth=0.8)
+    ticks = [1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8]
+    panels[0].set_yticks(ticks, ["⅛", "¼", "½", "1", "2", "4", "8"])
+    panels[0].tick_params(axis="y", which="minor", labelleft=False)
+    panels[0].set_ylabel("Times as fast as the best peer")
+    panels[0].legend()
+    figure.savefig(DOCS / "images" / "everyday.png", dpi=110)
+
+
 def write_page():
     sections, rows_by_jax, machines = [INTRODUCTION], {}, {}
     for name, title in SUITES.items():
         method = importlib.import_module(f"{__package__}.{name}").__doc__.strip()
         sections.append(f"## {title}\n\n{method}\n")
-        for path in sorted(RESULTS.glob(f"{name}-*.json")):
+        paths = sorted(RESULTS.glob(f"{name}-*.json"))
+        if not paths:
+            sections.append(
+                f"No figures are published: run `make bench SUITES={name}`.\n"
+            )
+        for path in paths:
             record = json.loads(path.read_text())
             machine, rows = record["machine"], [Row(**row) for row in record["rows"]]
             rows_by_jax.setdefault(machine["jax"], []).extend(rows)
             sections.append(f"With JAX {machine['jax']}:\n\n{table(rows)}\n")
+            if cells := [row for row in rows if row.cell is not None]:
+                chart_of_cells(cells)
+                sections.append("![Ratio against size](images/everyday.png)\n")
+                sections.append(f"The seed was {record['seed']}.\n")
             setup = "; ".join(f"{key} {value}" for key, value in machine.items())
             machines.setdefault(setup, []).append(f"`{name}`")
     sections.append("## Hardware and versions\n")

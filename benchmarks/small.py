@@ -2,10 +2,6 @@
 covariance and data. Every filter returns the filtered means and covariances of all
 steps; statsmodels runs with its steady-state shortcut on, as it does by default.
 Compile times are medians of runs with JAX's caches cleared.
-
-JAX 0.12 compiles the whole filter as one kernel. JAX 0.10 launches a kernel for each
-call in each step, and the launches take most of the time. Making a call one kernel is
-also what slows its compilation on JAX 0.12.
 """
 
 import functools

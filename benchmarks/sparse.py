@@ -6,11 +6,8 @@ inversion. The gradient is in every edge weight. sparsax's gradient is that same
 selected inversion, so its one time stands for both rows. Only schurx checks its input.
 Memory is the peak of a process that analyses, compiles and runs one of the two.
 
-Python 3.11 gets sparsax 0.9, whose wheel is built on ATLAS. sparsax 0.11 is built on
-OpenBLAS and factorises much faster, so the second table is the fair test against
-CHOLMOD. Unlike CHOLMOD, schurx pads fronts to a few shapes, forms whole Schur
-complements and not one triangle, and spends an extra solve on testing that the matrix
-is definite.
+Unlike CHOLMOD, schurx pads fronts to a few shapes, forms whole Schur complements and
+not one triangle, and spends an extra solve on testing that the matrix is definite.
 """
 
 import itertools

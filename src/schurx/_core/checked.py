@@ -143,6 +143,12 @@ def _is_plain(arguments: Any) -> bool:
     return bool(operators) and all(operator._is_plain() for operator in operators)
 
 
+def _unfolded(array: Array) -> Array:
+    """XLA would take seconds to count a large constant mask while it compiles."""
+    slow = array.dtype == bool and not sizes.is_small_grid(array.size)
+    return jax.lax.optimization_barrier(array) if slow else array
+
+
 def _has_failed(result: Any, computed: Arrays, assumptions: list) -> Bool[Array, ""]:
     """Plain arrays carry a result's guard, so a lazy part beside them is not read."""
     parts = result if isinstance(result, tuple) else (result,)
@@ -155,6 +161,7 @@ def _has_failed(result: Any, computed: Arrays, assumptions: list) -> Bool[Array,
 def _one_attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
     """What it computes, whether it failed, and the attempt that would follow."""
     assert plan.effort is not None
+    arrays = list(map(_unfolded, arrays))
     args, kwargs = given = plan.call.arguments(arrays)
     floats = list(filter(_is_float, jax.tree.leaves(given, _is_operator)))
     careful = plan.effort > Effort.QUICK

@@ -1,0 +1,157 @@
+"""Each main call, dense and low rank, against the quickest short version in plain JAX
+or NumPyro. A cell is one call, one way of running it, float32 or float64, and a size
+drawn log-uniformly: 2 to 3000 variables eagerly and under `jit` and `grad`, 2 to 64
+under `vmap`, and 2 to 40 under `scan`. `grad` is in every array. A batch holds about a
+million matrix entries, and a `scan` takes 1000 steps. Only schurx checks its input.
+
+`make bench SUITES="everyday --seed 7"` draws other sizes.
+"""
+
+import functools
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import schurx as sx
+
+from . import workloads
+from .harness import Row, assert_same, timed
+
+LARGEST = {"eager": 3000, "jit": 3000, "grad": 3000, "vmap": 64, "scan": 40}
+STEPS = 1000
+# The time of launching a program, which the worst cell is allowed on top.
+ALLOWANCE = 20e-6
+
+
+def _run_as(way, function, arity):
+    def total(*arrays):
+        return sum(map(jnp.sum, jax.tree.leaves(function(*arrays))))
+
+    ways = {
+        "jit": function,
+        "grad": jax.value_and_grad(total, tuple(range(arity))),
+        "vmap": jax.vmap(function),
+        "scan": lambda *arrays: jax.lax.map(lambda each: function(*each), arrays),
+    }
+    return function if way == "eager" else jax.jit(ways[way])
+
+
+def _race(calls, seconds=0.1, rounds=3):
+    """The median of each call, over rounds in which they take turns."""
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            end = time.perf_counter() + seconds
+            while time.perf_counter() < end:
+                times[name].append(timed(call)[1])
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _comparable(results, way, workload):
+    """A symmetric matrix has many gradients, which share their symmetric part."""
+    if way != "grad":
+        return workload.check(results) if workload.check else results
+    kinds = [kind for kind, *_ in workload.arrays.values()]
+    slopes = zip(kinds, results[1], strict=True)
+    parts = [results[0], *(g + g.T if kind == "cov" else g for kind, g in slopes)]
+    return 1 + np.abs(np.concatenate([np.ravel(part) for part in parts]))
+
+
+def cell(name, workload, way, n, bits, rng):
+    batch = {"vmap": (10**6 // n**2,), "scan": (STEPS,)}.get(way, ())
+    jax.clear_caches()
+    with jax.enable_x64(bits == 64):
+        arrays = [jnp.asarray(x) for x in workloads.draw(workload, rng, batch)]
+        calls = {
+            rival: functools.partial(_run_as(way, function, len(arrays)), *arrays)
+            for rival, function in workload.programs.items()
+        }
+        first = {rival: timed(call) for rival, call in calls.items()}
+        ours, *others = (_comparable(x, way, workload) for x, _ in first.values())
+        for other in others:
+            assert_same(ours, other, 1e-8 if bits == 64 else 1e-3)
+        times = _race(calls)
+    mine = times.pop("schurx")
+    peer = min(times, key=times.get)
+    return Row(
+        f"{name}, float{bits}",
+        mine,
+        peer,
+        times[peer],
+        compile_seconds=first["schurx"][1],
+        cell={"way": way, "size": n, "peer's first call": first[peer][1]},
+    )
+
+
+def _cells(rng):
+    def size(largest):
+        return round(np.exp(rng.uniform(np.log(2), np.log(largest))))
+
+    for bits in (64, 32):
+        for name, make in workloads.WORKLOADS.items():
+            for way, largest in LARGEST.items():
+                yield name, make, way, size(largest), bits
+        for way in ("jit", "grad"):
+            for largest in (6, LARGEST["scan"]):
+                make = functools.partial(workloads.kalman_filter, steps=STEPS)
+                yield "filter", make, way, size(largest), bits
+
+
+def _mean(work, rows, kind, target, times=lambda row: (row.ours, row.theirs)):
+    ours, theirs = map(statistics.geometric_mean, zip(*map(times, rows), strict=True))
+    return Row(f"{work} (cells: {len(rows)})", ours, "best peer", theirs, kind, target)
+
+
+def summary(rows):
+    def those(name="", ways=("jit", "grad", "vmap", "scan"), low=2, high=3000):
+        return [
+            row
+            for row in rows
+            if row.work.startswith(name)
+            and row.cell["way"] in ways
+            and low <= row.cell["size"] <= high
+        ]
+
+    def first_calls(row):
+        return row.compile_seconds, row.cell["peer's first call"]
+
+    yield _mean("Compiled, geometric mean", those(), "faster", 1.5)
+    worst = min(those(), key=lambda row: row.theirs / max(row.ours - ALLOWANCE, 1e-9))
+    place = f"{worst.work}, `{worst.cell['way']}`, n = {worst.cell['size']}"
+    work = f"The worst compiled cell, less 20 µs: {place}"
+    yield Row(work, worst.ours - ALLOWANCE, worst.peer, worst.theirs, target=0.8)
+    for way in ("jit", "grad", "vmap", "scan"):
+        yield _mean(f"`{way}` alone", those(ways=[way]), "faster", None)
+    yield _mean("A filter and its gradient", those("filter"), "faster", 1)
+    yield _mean("The same, up to 6 states", those("filter", high=6), "faster", 2)
+    low_rank = those("low_rank_log_prob", ["jit", "grad"])
+    yield _mean("Low-rank `log_prob` and its gradient", low_rank, "faster", 1.5)
+    yield _mean("The first compiled call", those(), "within", 2, first_calls)
+    yield _mean("Eager, up to 64 variables", those("", ["eager"], high=64), "within", 2)
+
+
+def one_more_reading_each_time(rng, n=350, calls=100):
+    x = np.linspace(0, 10, n)
+    K, order = np.exp(-np.abs(x[:, None] - x)), rng.permutation(n)
+    start = time.perf_counter()
+    for count in range(1, calls + 1):
+        seen = order[:count]
+        variances = sx.variance(sx.observe(0 * x, K, seen, np.sin(x[seen]), 0.1)[1])
+    seconds = time.perf_counter() - start
+    S = K[np.ix_(seen, seen)] + 0.1 * np.eye(calls)
+    assert_same(variances, 1 - np.sum(K[seen] * np.linalg.solve(S, K[seen]), axis=0))
+    work = f"{calls} eager updates of {n} variables, with one more reading each time"
+    return Row(work, seconds, kind="under", target=10)
+
+
+def run(seed):
+    rng, rows = np.random.default_rng(seed), []
+    for name, make, way, n, bits in list(_cells(rng)):
+        rows.append(cell(name, make(n), way, n, bits, rng))
+        print(f"{rows[-1].work}, {way}, n = {n}: {rows[-1].figure:.2f}×", flush=True)
+    yield from rows
+    yield from summary(rows)
+    yield one_more_reading_each_time(rng)
