@@ -28,6 +28,7 @@ checked against each other. Times are medians unless a section says otherwise, a
 out compilation, which has its own column. They are from a shared virtual machine, where
 ratios move by a fifth from run to run, and up to twofold for work that maps gigabytes.
 No figure is from a GPU. The parts that need PyTorch were run on JAX 0.10 only.
+The figures below were measured with schurx 0.1.0.
 
 ![Each figure against its target](images/benchmarks.png)
 """
