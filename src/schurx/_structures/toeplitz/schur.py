@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 from scipy.fft import next_fast_len
 
@@ -29,12 +30,26 @@ class Elimination(NamedTuple):
     logdet: Float[Array, ""]
 
 
+def _by_rows(x: Array) -> Array:
+    """XLA may hand a transposed layout to its CPU transform, which then fails."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+
+def _rfft(x: Array, n: int | None = None) -> Array:
+    padding = [(0, 0)] * (x.ndim - 1) + [(0, 0 if n is None else n - x.shape[-1])]
+    return _by_rows(jnp.fft.rfft(_by_rows(jnp.pad(x, padding))))
+
+
+def _irfft(spectrum: Array, n: int) -> Array:
+    return _by_rows(jnp.fft.irfft(_by_rows(spectrum), n))
+
+
 def _spectra(n: int) -> tuple[Callable, Callable]:
     """Transforms of the last axis, long enough that products do not wrap around."""
     length = next_fast_len(2 * n, real=True)
     return (
-        functools.partial(jnp.fft.rfft, n=length),
-        lambda spectrum: jnp.fft.irfft(spectrum, length)[..., :n],
+        functools.partial(_rfft, n=length),
+        lambda spectrum: _irfft(spectrum, length)[..., :n],
     )
 
 
@@ -82,20 +97,20 @@ def _steps(u: Array, v: Array, live: Array) -> tuple[Array, Array]:
     size = _group_size(m, _LEAF)
     groups = live.reshape(-1, size)
     length = next_fast_len(m + 1, real=True)
-    forward = functools.partial(jnp.fft.rfft, n=length)
+    forward = functools.partial(_rfft, n=length)
 
     def group(state: tuple, alive: Array) -> tuple[tuple, Array]:
         series, so_far = state
         gammas, transfer = _steps(series[0, :size], series[1, :size], alive)
         transfer = forward(transfer)
-        series = jnp.fft.irfft(jnp.sum(transfer * forward(series), 1), length)
+        series = _irfft(jnp.sum(transfer * forward(series), 1), length)
         series = jnp.roll(series[:, :m], -size, axis=1)
         return (series, jnp.sum(transfer[:, :, None] * so_far, 1)), gammas
 
     (_, transfer), gammas = lax.scan(
         group, (jnp.stack([u, v]), forward(identity)), groups
     )
-    return gammas.ravel(), jnp.fft.irfft(transfer, length)[..., : m + 1]
+    return gammas.ravel(), _irfft(transfer, length)[..., : m + 1]
 
 
 def _group_size(steps: int, smallest: int) -> int:
@@ -229,12 +244,12 @@ def cholesky_matmul(
 
 def circulant_spectrum(column: Float[Array, " n"]) -> Float[Array, " n"]:
     """The distinct eigenvalues of the smallest circulant with `T` in its corner."""
-    return jnp.fft.rfft(jnp.concatenate([column, column[-2:0:-1]])).real
+    return _rfft(jnp.concatenate([column, column[-2:0:-1]])).real
 
 
 def circulant_root_matmul(
     spectrum: Float[Array, " n"], Z: Float[Array, "m k"]
 ) -> Float[Array, "n k"]:
     """The first n rows of that circulant's symmetric root, times `Z`."""
-    colored = safe_sqrt(spectrum) * jnp.fft.rfft(Z.T)
-    return jnp.fft.irfft(colored, len(Z))[:, : len(spectrum)].T
+    colored = safe_sqrt(spectrum) * _rfft(Z.T)
+    return _irfft(colored, len(Z))[:, : len(spectrum)].T
