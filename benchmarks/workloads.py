@@ -236,7 +236,7 @@ def _parts(n, **others):
 
 
 def _low_rank(d, U):
-    return sx.LowRankUpdate(lx.DiagonalLinearOperator(d), U)
+    return sx.LowRankUpdate(sx.Diagonal(d), U)
 
 
 def _low_rank_normal(loc, d, U):

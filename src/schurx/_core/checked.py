@@ -6,6 +6,8 @@ compiled only once it is needed. With traced input they are branches of the prog
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -138,9 +140,16 @@ def _is_float(node: Any) -> bool:
     return _is_operator(node) or eqx.is_inexact_array(node)
 
 
-def _is_plain(arguments: Any) -> bool:
+def is_plain(arguments: Any) -> bool:
     operators = list(filter(_is_operator, jax.tree.leaves(arguments, _is_operator)))
     return bool(operators) and all(operator._is_plain() for operator in operators)
+
+
+def _matrices(arguments: Any, arrays: Arrays) -> tuple[int, ...]:
+    """The places of the arrays that a factorisation depends on."""
+    parts = jax.tree.leaves(arguments, lambda node: isinstance(node, eqx.Module))
+    held = jax.tree.leaves([part for part in parts if isinstance(part, eqx.Module)])
+    return tuple(i for i, x in enumerate(arrays) if any(x is each for each in held))
 
 
 def _unfolded(array: Array) -> Array:
@@ -157,8 +166,7 @@ def _has_failed(result: Any, computed: Arrays, assumptions: list) -> Bool[Array,
     return ~all_hold([*assumptions, *sound])
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _one_attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
+def _attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
     """What it computes, whether it failed, and the attempt that would follow."""
     assert plan.effort is not None
     arrays = list(map(_unfolded, arrays))
@@ -166,8 +174,9 @@ def _one_attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
     floats = list(filter(_is_float, jax.tree.leaves(given, _is_operator)))
     careful = plan.effort > Effort.QUICK
     widened = careful and any(node.dtype == np.float32 for node in floats)
-    hasty = plan.hasty and not is_diagnosing()
-    with effort.attempting(Attempt(plan.effort, widened), hasty) as record:
+    plain = is_plain(given)
+    hasty = plan.hasty and plain and not is_diagnosing()
+    with effort.attempting(Attempt(plan.effort, widened, plain), hasty) as record:
         effort.trust(*(arrays[i] for i in plan.call.untouched))
         if careful:
             args, kwargs = jax.tree.map(
@@ -183,6 +192,15 @@ def _one_attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
     return computed, _has_failed(result, computed, record.assumptions or []), following
 
 
+_one_attempt = jax.jit(_attempt, static_argnums=0)
+
+
+@functools.lru_cache(maxsize=128)
+def _program(plan: _Plan, shapes: tuple) -> Callable:
+    """JAX keeps thousands of programs, and a process runs out of memory maps first."""
+    return jax.jit(functools.partial(_attempt, plan))
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
     traced = _one_attempt.trace(plan, arrays)
@@ -190,7 +208,10 @@ def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
     if following.effort is not None and not following.wanted:
         # Haste is not worth a second copy of the program.
         return _all_attempts(dataclasses.replace(plan, hasty=False), arrays)
-    small = plan.effort is Effort.QUICK and sizes.suits_one_kernel(arrays)
+    given = plan.call.arguments(arrays)
+    read = [x for i, x in enumerate(arrays) if i not in plan.call.untouched]
+    side = sizes.longest_side(read) if is_plain(given) else math.inf
+    matrices = _matrices(given, arrays) if is_plain(given) else ()
 
     def plainly(arrays: Arrays) -> Arrays:
         return jax.tree.leaves(_one_attempt(plan, list(arrays)))
@@ -199,27 +220,29 @@ def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
         if not plan.call.shortcuts:
             # Inlined, the verdict is seen not to depend on a linear argument.
             *computed, failed = jaxpr_as_fun(traced.jaxpr)(*arrays)
-        elif small and _is_plain(plan.call.arguments(arrays)):
-            *computed, failed = as_one_kernel(plainly, arrays, traced.jaxpr.out_avals)
+        elif sizes.is_tiny(side) and plan.effort is Effort.QUICK:
+            types = traced.jaxpr.out_avals
+            *computed, failed = as_one_kernel(plainly, arrays, types, matrices, side)
         else:
             *computed, failed = plainly(arrays)
         return computed, failed
 
     if following.effort is None:
         return attempt(arrays)[0], following
-    return or_else(attempt, following, arrays), following
+    return or_else(attempt, following, arrays, matrices), following
 
 
 def _attempts_in_turn(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
+    program = _program(plan, tuple(array.shape for array in arrays))
     with jax.debug_nans(False):  # Here a NaN is a message, and never a result.
-        computed, failed, following = _one_attempt(plan, arrays)
+        computed, failed, following = program(arrays)
     if is_traced(failed):  # The arguments are constants of a program being traced.
         return _all_attempts(plan, arrays)
     if not failed:
         return computed, following
     if following.effort is None:
-        raise ValueError(diagnose(lambda: _one_attempt(plan, arrays)))
-    arrays = [jnp.asarray(array) for array in arrays]
+        raise ValueError(diagnose(lambda: program(arrays)))
+    arrays = jax.device_put(arrays)
     with jax.enable_x64(True):
         return _attempts_in_turn(following, arrays)
 
@@ -236,12 +259,12 @@ def checked(function: Callable[P, T], *, shortcuts: bool = True) -> Callable[P, 
         if effort.current() is not None:
             return function(*args, **kwargs)
         leaves, structure = jax.tree.flatten((args, kwargs))
-        arrays = [leaf for leaf in leaves if eqx.is_array(leaf)]
-        rest = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+        flags = list(map(eqx.is_array, leaves))
+        arrays = list(itertools.compress(leaves, flags))
+        rest = tuple(None if flag else x for x, flag in zip(leaves, flags, strict=True))
         run = _all_attempts if is_traced(arrays) else _attempts_in_turn
         call = _Call(function, structure, rest, provenance.untouched(arrays), shortcuts)
-        plan = _Plan(call, Effort.QUICK, hasty=shortcuts and _is_plain((args, kwargs)))
-        computed, following = run(plan, arrays)
+        computed, following = run(_Plan(call, Effort.QUICK, hasty=shortcuts), arrays)
         assert following.layout is not None
         return following.layout.result(computed, arrays)
 

@@ -82,7 +82,7 @@ class Dense(Operator):
         return own if self.shift is None else own + jnp.abs(self.shift)
 
     def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
-        block = columns.take(rows.take(self._live()), axis=1)
+        block = _entries(self._live(), rows, columns)
         if self.shift is None:
             return block
         return block + Diagonal(self.shift).block(rows, columns)
@@ -91,7 +91,7 @@ class Dense(Operator):
         if rows is not columns or not rows.unique:
             return Dense(self.block(rows, columns), self.declared and rows is columns)
         shift = None if self.shift is None else rows.take(self.shift)
-        return Dense(rows.take(rows.take(self._live()), axis=1), self.declared, shift)
+        return Dense(_entries(self._live(), rows, rows), self.declared, shift)
 
     def masked(self, mask: Rows) -> Operator:
         keep = mask.flags()
@@ -120,6 +120,18 @@ class Dense(Operator):
 
     def _noise(self) -> Vector:
         return super()._noise() if self.shift is None else self.shift
+
+
+def _entries(matrix: Array, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
+    if (
+        rows.index is None
+        or columns.index is None
+        or not sizes.is_small(max(matrix.shape))
+    ):
+        return columns.take(rows.take(matrix), axis=1)
+    places = rows.index[:, None] * matrix.shape[1] + columns.index
+    block = Rows(matrix.size, places.ravel()).take(matrix.ravel()).reshape(places.shape)
+    return columns.switches().take(rows.switches().take(block), axis=1)
 
 
 class Difference(Dense):

@@ -136,11 +136,13 @@ def verify_symmetric(
     matrix, scale = lax.stop_gradient((matrix, roundoff.units_of(magnitude)))
     if lenient:  # A variance that cancelled to noise says nothing of its row's size.
         scale += roundoff.noise_floor(scale)
-    if not sizes.is_sliver(len(rows), len(matrix)):
+    if sizes.is_sliver(len(rows), len(matrix)):
+        own, mirror = rows.take(matrix), rows.take(matrix, axis=1).T
+        symmetric = roundoff.is_symmetric(own, mirror, rows.take(scale), scale)
+    elif sizes.is_small(len(matrix)):
+        symmetric = roundoff.is_symmetric(matrix, matrix.T, scale, scale)
+        symmetric |= ~rows.mask().flags()
+    else:
         marked = rows.mask().flags().astype(matrix.dtype)
-        return require(roundoff.seems_symmetric(matrix, scale, marked), NOT_SYMMETRIC)
-    mirror = rows.take(matrix, axis=1).T
-    symmetric = roundoff.is_symmetric(
-        rows.take(matrix), mirror, rows.take(scale), scale
-    )
+        symmetric = roundoff.seems_symmetric(matrix, scale, marked)
     return require(symmetric, NOT_SYMMETRIC)

@@ -1,6 +1,7 @@
 """Diagonal matrices, and multiples of the identity."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -38,8 +39,10 @@ class Diagonal(Operator):
     _plain = True
 
     def __init__(self, values: Array, size: int | None = None, declared: bool = False):
-        values = jnp.asarray(values)
-        self.values = values = values.astype(jnp.result_type(values, 0.0))
+        if not (isinstance(values, jax.Array) and values.dtype.kind == "f"):
+            values = jnp.asarray(values)
+            values = values.astype(jnp.result_type(values, 0.0))
+        self.values = values
         if values.ndim > 1 or (size is None and values.ndim == 0):
             raise ValueError(
                 f"`values` has shape {values.shape}, but it needs to be 1-D, or a "

@@ -15,7 +15,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from .._numerics import effort, roundoff
 from .._numerics.batching import map_chunks, proven_or
 from .._numerics.dense import matmul, symmetrize
+from .._numerics.effort import Effort
 from .._numerics.regularise import exceeds, least_jitter
+from .module import Module
 from .refusal import NOT_SEMIDEFINITE, SINGULAR, Guard, require
 
 Columns = Float[Array, "n k"]
@@ -46,7 +48,7 @@ class Need(enum.Enum):
         return self in (Need.SEMIDEFINITE, Need.CORRECTABLE)
 
 
-class Factor(eqx.Module):
+class Factor(Module):
     """A factorised n × n matrix A. It owns the derivatives of what it returns.
 
     A subclass gives `diagonal_like`, `solve` and `logdet`. The rest have defaults.
@@ -128,7 +130,10 @@ def regularise(
     `attempt(level)` factorises with that share of each variance added, and says whether
     the result is definite. Its round-off is that of `norm` variances.
     """
-    if not need.allows_jitter or effort.is_provisional(dtype) or effort.assumes():
+    hasty = (
+        need.allows_jitter and effort.assumes() and not effort.reached(Effort.CAREFUL)
+    )
+    if hasty or not need.allows_jitter or effort.is_provisional(dtype):
         level = jnp.zeros((), dtype)
         frozen, found = attempt(level)
     else:

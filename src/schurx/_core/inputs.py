@@ -31,20 +31,26 @@ _TOO_MANY_AXES = {
 
 def common_dtype(*inputs: Any) -> np.dtype:
     """The widest float type among the inputs. Lists and integers take any."""
-    found = []
-    for value in inputs:
-        if isinstance(value, lx.AbstractLinearOperator):
-            found += [leaf.dtype for leaf in jax.tree.leaves(value.out_structure())]
-        elif hasattr(value, "__array__") and not isinstance(value, jax.Array):
-            found.append(np.asarray(value).dtype)
-        elif hasattr(value, "dtype") and not getattr(value, "weak_type", False):
-            found.append(value.dtype)
     floats = [
         jax.dtypes.canonicalize_dtype(dtype)
-        for dtype in found
-        if jnp.issubdtype(dtype, jnp.floating)
+        for dtype in map(_own_dtype, inputs)
+        if dtype is not None and jnp.issubdtype(dtype, jnp.floating)
     ]
-    return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
+    if not floats:
+        return jax.dtypes.canonicalize_dtype(float)
+    return max(np.dtype(np.float32), *floats, key=lambda dtype: dtype.itemsize)
+
+
+def _own_dtype(value: Any) -> np.dtype | None:
+    if isinstance(value, jax.Array):
+        return None if value.weak_type else value.dtype  # type: ignore[attr-defined]
+    if isinstance(value, lx.DiagonalLinearOperator):  # Its structure takes a trace.
+        return jnp.result_type(*jax.tree.leaves(value))
+    if isinstance(value, lx.AbstractLinearOperator) and not isinstance(value, Operator):
+        return jnp.result_type(*jax.tree.leaves(value.out_structure()))
+    if hasattr(value, "__array__") and not isinstance(value, Operator):
+        return np.asarray(value).dtype
+    return getattr(value, "dtype", None)
 
 
 def _with_nan_for_masked(value: Any) -> Any:
@@ -67,7 +73,7 @@ def _plain_array(value: Any, name: str) -> Array | np.ndarray:
 def real_array(value: Any, name: str) -> Array | np.ndarray:
     """Real numbers of any shape, left on the host if they were there."""
     array = _plain_array(value, name)
-    if array.dtype != bool and not any(
+    if array.dtype.kind not in "bfiu" and not any(
         jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)
     ):
         raise TypeError(
@@ -91,7 +97,12 @@ def as_array(
     dtype = common_dtype(value) if dtype is None else dtype
     if _is_narrowed(array, dtype):
         _refuse_out_of_range(np.asarray(array), name)
-    return jnp.asarray(array, dtype)
+    if isinstance(array, np.ndarray):  # `jnp.asarray` compiles for each shape.
+        with np.errstate(over="ignore"):
+            return jax.device_put(array.astype(dtype, copy=False), may_alias=False)
+    return (
+        array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
+    )  # type: ignore[attr-defined]
 
 
 def _is_narrowed(array: Array | np.ndarray, dtype: DTypeLike) -> bool:
@@ -127,7 +138,7 @@ class Precise(NamedTuple):
         if not _is_narrowed(given, dtype):
             return cls(array, None)
         finite = np.where(np.isfinite(given), given, 0)
-        return cls(array, jnp.asarray(finite - finite.astype(dtype), dtype))
+        return cls(array, jax.device_put((finite - finite.astype(dtype)).astype(dtype)))
 
     def minus(self, other: "Precise") -> Array:
         difference = self.value - other.value

@@ -31,6 +31,14 @@ def _by_products(
 
 
 @convert.register(lx.MatrixLinearOperator)
+def _matrix(value: lx.MatrixLinearOperator, name: str, dtype: np.dtype) -> Operator:
+    entries = as_array(value.matrix, name, dtype, (None, None))
+    declared = lx.positive_semidefinite_tag in value.tags
+    if lx.diagonal_tag in value.tags:
+        return Diagonal(jnp.diagonal(entries), None, declared)
+    return Dense(entries, declared)
+
+
 @convert.register(lx.PyTreeLinearOperator)
 @convert.register(lx.FunctionLinearOperator)
 @convert.register(lx.JacobianLinearOperator)
@@ -41,7 +49,7 @@ def _with_tags(value: Any, name: str, dtype: np.dtype) -> Operator:
         operator = Diagonal(as_array(lx.diagonal(value), name, dtype))
     elif isinstance(value, lx.TaggedLinearOperator):
         operator = convert(value.operator, name, dtype)
-    elif isinstance(value, lx.MatrixLinearOperator | lx.PyTreeLinearOperator):
+    elif isinstance(value, lx.PyTreeLinearOperator):
         operator = Dense(as_array(value.as_matrix(), name, dtype))
     return (
         operator.promised() if lx.positive_semidefinite_tag in value.tags else operator
@@ -50,7 +58,8 @@ def _with_tags(value: Any, name: str, dtype: np.dtype) -> Operator:
 
 @convert.register(lx.DiagonalLinearOperator)
 def _diagonal(value: lx.DiagonalLinearOperator, name: str, dtype: np.dtype) -> Operator:
-    _by_products(value, name, dtype)
+    if not isinstance(value.diagonal, jax.Array):
+        _by_products(value, name, dtype)
     return Diagonal(as_array(value.diagonal, name, dtype, (None,)))
 
 

@@ -89,7 +89,7 @@ class LowRankUpdate(Operator):
         self.U = columns[:, None] if columns.ndim == 1 else columns
         expect_shape(self.U.shape, (self.base.shape[0], None), "U")
         rank = self.U.shape[1]
-        weights = as_array(1 if d is None else d, "d", dtype)
+        weights = as_array(np.ones(rank, dtype) if d is None else d, "d", dtype)
         self.d = jnp.full(rank, weights) if weights.ndim == 0 else weights
         self.full_core, self.positive = self.d.ndim == 2, positive or d is None
         expect_shape(self.d.shape, (rank,) * (1 + self.full_core), "d")

@@ -19,6 +19,7 @@ from .._numerics.batching import map_chunks, proven_or
 from . import general, rules
 from .checked import checked
 from .factor import Columns, Factor, Need, Scalar, Vector
+from .module import Module
 from .refusal import Guard, guard_of, refuse_large_dense
 from .rows import Rows
 from .stored import Stored
@@ -35,10 +36,16 @@ def for_each_member(method: Callable[[Any], Array]) -> Callable[[Any], Array]:
 
 
 def _is_part(node: Any) -> bool:
-    return isinstance(node, Operator | Stored)
+    # `isinstance` is slow on an abstract class, and every call comes through here.
+    return Operator in type(node).__mro__ or type(node) is Stored
 
 
-class Operator(lx.AbstractLinearOperator):
+@functools.cache
+def _dynamic_fields(kind: type) -> list[str]:
+    return [f.name for f in dataclasses.fields(kind) if not f.metadata.get("static")]
+
+
+class Operator(Module, lx.AbstractLinearOperator):
     """A real matrix with structure. Subclass it to add a structure of your own.
 
     A subclass gives `shape`, `dtype`, `matmul` and `transpose`. Every other method has
@@ -55,7 +62,7 @@ class Operator(lx.AbstractLinearOperator):
     _plain: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
-        object.__setattr__(self, "_ranks", self._current_ranks())
+        object.__setattr__(self, "_ranks", self._parts()[0])
 
     @property
     @abc.abstractmethod
@@ -190,24 +197,25 @@ class Operator(lx.AbstractLinearOperator):
         """The part of the diagonal that the structure shows to be independent noise."""
         return jnp.zeros(self.shape[0], self.dtype)
 
-    def _fields(self) -> list[Any]:
-        fields = (f for f in dataclasses.fields(self) if not f.metadata.get("static"))
-        values = [getattr(self, field.name) for field in fields]
-        return jax.tree.leaves(values, _is_part)
-
-    def _current_ranks(self) -> tuple[int, ...]:
-        arrays = filter(eqx.is_array_like, self._fields())
-        return tuple(getattr(leaf, "ndim", 0) for leaf in arrays)
+    def _parts(self) -> tuple[tuple[int, ...], list["Operator"]]:
+        """The ranks of its own arrays, and its children."""
+        values = [getattr(self, name) for name in _dynamic_fields(type(self))]
+        ranks, children = [], []
+        for node in jax.tree.leaves(values, _is_part):
+            if Operator in type(node).__mro__:
+                children.append(node)
+            elif hasattr(node, "ndim") or isinstance(node, float | int):
+                ranks.append(getattr(node, "ndim", 0))
+        return tuple(ranks), children
 
     def children(self) -> list["Operator"]:
         """The operators that this one is made of."""
-        return [node for node in self._fields() if isinstance(node, Operator)]
+        return self._parts()[1]
 
     def is_batched(self) -> bool:
         """Whether `vmap` returned it, with an extra leading axis on its arrays."""
-        return self._current_ranks() > self._ranks or any(
-            child.is_batched() for child in self.children()
-        )
+        ranks, children = self._parts()
+        return ranks > self._ranks or any(child.is_batched() for child in children)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields and no stored factor, made without `__init__`."""

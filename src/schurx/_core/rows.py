@@ -3,16 +3,18 @@
 import dataclasses
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from .._numerics import sizes
+from .module import Module
 from .refusal import is_traced
 
 
-class Rows(eqx.Module):
+class Rows(Module):
     """Some of `size` rows. Their number is fixed, and which they are may be traced.
 
     `index` picks rows, and `keep` then switches some of those off, which changes no
@@ -45,7 +47,13 @@ class Rows(eqx.Module):
             return cls(n, None, keep)  # type: ignore[arg-type]
         count = int(np.count_nonzero(keep))
         gaps, kept = (min(sizes.rounded_up(x), n) for x in (n - count, count))
-        return cls(n, None, jnp.asarray(keep), most_gaps=gaps, most_kept=kept)
+        return cls(
+            n,
+            None,
+            jax.device_put(keep, may_alias=False),
+            most_gaps=gaps,
+            most_kept=kept,
+        )
 
     def __len__(self) -> int:
         return self.size if self.index is None else self.index.shape[-1]

@@ -14,6 +14,7 @@ from .._numerics import effort, roundoff
 from .._numerics.effort import Effort
 from .dense_factor import CholeskyFactor
 from .factor import Factor, Scalar, frozen, spoiled
+from .module import Module
 from .refusal import require
 
 STALE = (
@@ -61,7 +62,7 @@ def _checksums(source: Any, factor: Factor, dtype: jnp.dtype) -> Float[Array, "2
     return jnp.concatenate([jnp.zeros((2, 0), dtype), *sums], axis=1)
 
 
-class Stored(eqx.Module):
+class Stored(Module):
     """Any array of a pytree may be changed, so a factor vouches only for checksums."""
 
     factor: Factor

@@ -38,9 +38,10 @@ from .._core.rows import Rows
 from .._numerics import dense, roundoff, sizes
 from .._numerics.batching import map_chunks
 from .evidence import guarded_update
+from .model import Model
 from .posterior import Posterior
 from .precision_form import pin_and_drop
-from .update import Model, condition, verified_evidence, verified_prior
+from .update import condition, verified_evidence, verified_prior
 
 
 def conditional(

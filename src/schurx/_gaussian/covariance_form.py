@@ -16,7 +16,7 @@ from .._core.operator import Operator
 from .._core.refusal import Guard, require, unless_cancelled
 from .._core.restriction import masked, submatrix
 from .._core.rows import Rows
-from .._numerics import dense, roundoff, sizes
+from .._numerics import dense, effort, roundoff, sizes
 from .._numerics.batching import map_chunks
 from .evidence import Evidence, Readings
 
@@ -150,6 +150,9 @@ class CovarianceForm:
         return None
 
     def matmul(self, x: Columns) -> Columns:
+        if effort.assumes() and 2 * x.shape[1] > len(x):  # The entries cost less.
+            every = Rows(len(x))
+            return dense.matmul(self.block(every, every), x)
         free, own = x, jnp.zeros((len(self.mask), x.shape[1]), x.dtype)
         if self.anchors is not None:
             free, own = ~self.anchors.flags()[:, None] * x, self.anchors.spread(x)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from .._core.algebra import Picker, guarded
 from .._core.diagonal import Diagonal
 from .._core.factor import Factor, Scalar, Vector
+from .._core.module import Module
 from .._core.operator import Operator
 from .._core.refusal import SINGULAR, Guard, require
 from .._core.rows import Rows
@@ -53,7 +54,7 @@ def guarded_update(update: Update, valid: Guard) -> Update:
     return Update(posterior, lambda: valid * update.log_evidence())
 
 
-class Evidence(eqx.Module):
+class Evidence(Module):
     """`residual = design x + ε` for a zero-mean x, with `ε ~ N(0, noise)`.
 
     By the time that a rule sees it, it has been checked, and independent readings of

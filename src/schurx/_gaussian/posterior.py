@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import general
 from .._core.algebra import guarded
-from .._core.dense import is_dense
+from .._core.dense import Dense, is_dense
+from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
 from .._core.general import densified, factor_of, verdict
 from .._core.inverse import Inverse, InverseFactor
@@ -30,8 +31,11 @@ from .tall import without_surplus
 def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
     """The general update, at the cost of factorising the covariance S of the data."""
 
+    factors: list[Factor] = []
+
     def posterior() -> tuple[Vector, Operator]:
         start, form = _solved(prior, evidence, None)
+        factors.append(form.factor)
         data = form.evidence
         shift, weights = form.shift(data.residual[:, None])
         magnitude, misfit = form.innovation.magnitude(), form.misfit(weights[:, 0])
@@ -39,16 +43,14 @@ def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
         valid = jnp.asarray(valid * guard_of(weights), prior.dtype)
         blank = jnp.zeros_like(evidence.residual)
         model = evidence.replace(residual=blank, size=blank)
-        stored = None
-        if not sizes.is_tiny(len(blank)):
-            portable = not (
-                form.innovation._keeps_digits() or isinstance(prior, Inverse)
-            )
-            stored = Stored.of(form.factor, _source(prior, model), portable)
+        portable = not (form.innovation._keeps_digits() or isinstance(prior, Inverse))
+        stored = Stored.of(form.factor, _source(prior, model), portable)
         cov = Posterior(prior, model, Rows(prior.shape[0]), valid, stored)
         return valid * (start + shift[:, 0]), cov
 
     def log_evidence() -> Scalar:
+        if factors and effort.assumes():
+            return evidence.log_density(without_jitter(factors[0]))
         shared = prior.factorised() if isinstance(prior, Inverse) else prior
         data, log_remainder = without_surplus(prior, evidence)
         return data.log_density(_factor(shared, data, Need.DEFINITE)) + log_remainder()
@@ -58,13 +60,16 @@ def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
 
 def _factor(prior: Operator, evidence: Evidence, need: Need) -> Factor:
     innovation = innovation_cov(prior, evidence)
-    small = sizes.is_small(innovation.shape[0]) and innovation._stored is None
+    small = sizes.is_small(innovation.shape[0]) and general.is_refinable(innovation)
     with about("covariance"):
-        if small and general.is_refinable(innovation):
-            if effort.is_careful():  # The parts have been verified already.
-                return SquareRootFactor.of(innovation, need)
-            return general.dense_factor(innovation, need)
-        return factor_of(innovation, need)
+        if innovation._stored or not (small or isinstance(innovation, Dense)):
+            return factor_of(innovation, need)
+        # The parts have been verified already.
+        if small and effort.is_careful():
+            return SquareRootFactor.of(innovation, need)
+        doubtful = small and effort.is_provisional(innovation.dtype, True)
+        matrix, magnitude = densified(innovation), innovation.magnitude()
+        return CholeskyFactor.of(matrix, magnitude, need, doubtful)
 
 
 def _source(prior: Operator, evidence: Evidence) -> tuple:
@@ -119,7 +124,7 @@ class Posterior(Operator):
     kept: Rows
     valid: Scalar
     innovation: Stored | None
-    """The factor of S, unless that is as quick to make again."""
+    """The factor of S, unless the attempt that made it could not keep it."""
     complete: bool = eqx.field(static=True, default=True)
     """Whether `kept` leaves out only variables that were read exactly."""
     _plain = True

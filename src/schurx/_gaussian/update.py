@@ -8,17 +8,16 @@ Every call that conditions takes the same three steps:
    or covariance form. A careful attempt turns the latter into square-root form.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
-from jaxtyping import Array
 
-from .._core import rules
+from .._core import rules, twins
 from .._core.algebra import Picker
-from .._core.checked import checked
+from .._core.checked import checked, is_plain
 from .._core.dense import Dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need, Scalar, Vector
@@ -26,14 +25,7 @@ from .._core.foreign import formed_if_short
 from .._core.general import verified, verified_variances
 from .._core.inputs import (
     MatrixLike,
-    Precise,
     VectorLike,
-    as_gaussian,
-    as_mask,
-    as_operator,
-    as_rows,
-    common_dtype,
-    is_operator,
     real_array,
 )
 from .._core.inverse import Inverse
@@ -41,12 +33,16 @@ from .._core.operator import Operator
 from .._core.refusal import Guard, about, is_traced, require_finite, unless_cancelled
 from .._core.restriction import masked
 from .._core.rows import Rows
+from .._numerics import sizes
 from .covariance_form import read_cov
 from .evidence import Evidence, Update, guarded_update, pooled
-from .noise import NoiseLike, as_noise, verified_noise
+from .model import Model, converted, padded
+from .noise import NoiseLike, verified_noise
 from .posterior import update_in_covariance_form
 from .precision_form import update_in_precision_form
 from .tall import compressed
+
+T = TypeVar("T")
 
 
 def observe(
@@ -78,7 +74,7 @@ def observe(
         >>> print(mean, sx.variance(cov))
         [1.] [0.33333333]
     """
-    return _observe(_converted(loc, cov, H, y, noise, mask))
+    return _either(_observe, loc, cov, H, y, noise, mask)
 
 
 def log_evidence(
@@ -97,7 +93,7 @@ def log_evidence(
         >>> round(float(sx.log_evidence([0], [[1]], None, [1], noise=1)), 4)
         -1.5155
     """
-    return _log_evidence(_converted(loc, cov, H, y, noise, mask))
+    return _either(_log_evidence, loc, cov, H, y, noise, mask)
 
 
 def impute(
@@ -122,75 +118,10 @@ def impute(
     if mask is None:
         array = real_array(values, "values")
         mask = ~(jnp.isnan(array) if is_traced(array) else np.isnan(array))
-    return _observe(_converted(loc, cov, None, values, None, mask, "values"))
+    return _observe(converted(loc, cov, None, values, None, mask, "values"))
 
 
-# 1. Convert and verify
-
-
-class Model(NamedTuple):
-    """Arguments of the right shapes and types, whose values are yet to be checked."""
-
-    loc: Precise
-    cov: Operator
-    design: Operator
-    data: Precise
-    noise: Operator | None
-    mask: Rows
-    valid: Guard
-    """NaN if traced indices were bad."""
-    name: str
-    """What the caller calls the data."""
-    some_exact: bool = False
-
-
-def _converted(
-    loc: VectorLike,
-    cov: MatrixLike,
-    H: MatrixLike | None,
-    y: VectorLike,
-    noise: NoiseLike | None,
-    mask: VectorLike | None,
-    name: str = "y",
-) -> Model:
-    dtype = common_dtype(loc, cov, H, y, noise)
-    mean, cov = as_gaussian(loc, cov, dtype)
-    design, valid = _as_design(H, dtype, cov.shape[0])
-    m = design.shape[0]
-    data = Precise.of(y, name, dtype, (m,))
-    if isinstance(design, Dense) and not is_operator(H):
-        data = _less_the_cast_of(real_array(H, "H"), real_array(loc, "loc"), data)
-    spread, zeros = (None, m) if noise is None else as_noise(noise, dtype, m)
-    spread = None if zeros == m else spread
-    rows = as_mask(mask, "mask", m)
-    return Model(mean, cov, design, data, spread, rows, valid, name, zeros > 0)
-
-
-def _as_design(
-    H: MatrixLike | None, dtype: DTypeLike, n: int
-) -> tuple[Operator, Guard]:
-    if H is None:
-        return Picker(Rows(n), jnp.dtype(dtype)), 1.0
-    if not is_operator(H) and real_array(H, "H").ndim == 1:
-        rows, valid = as_rows(H, "H", n, repeats=True)
-        return Picker(rows, jnp.dtype(dtype)), valid
-    return as_operator(H, "H", dtype, (None, n)), 1.0
-
-
-def _less_the_cast_of(
-    H: Array | np.ndarray, loc: Array | np.ndarray, y: Precise
-) -> Precise:
-    """A large `loc` would magnify what casting `H` to float32 rounds off."""
-    if (
-        y.rest is None
-        or not isinstance(H, np.ndarray)
-        or not isinstance(loc, np.ndarray)
-    ):
-        return y
-    if H.dtype != np.float64 or not loc.any():
-        return y
-    lost = np.nan_to_num((H - H.astype(y.rest.dtype)) @ loc, posinf=0, neginf=0)
-    return y._replace(rest=y.rest - lost.astype(y.rest.dtype))
+# 1. Verify
 
 
 def verified_evidence(model: Model, advice: str) -> tuple[Evidence, Guard]:
@@ -278,9 +209,8 @@ def _conditioned(model: Model) -> Update:
     return guarded_update(condition(model.cov, evidence), valid)
 
 
-@checked
-def _observe(model: Model) -> tuple[Vector, Operator]:
-    shift, cov = _conditioned(model).posterior()
+def _posterior(model: Model, found: Update) -> tuple[Vector, Operator]:
+    shift, cov = found.posterior()
     mean = model.loc.value + shift
     if isinstance(model.design, Picker) and (model.noise is None or model.some_exact):
         # What was seen exactly comes back exactly, not just to round-off.
@@ -295,5 +225,34 @@ def _observe(model: Model) -> tuple[Vector, Operator]:
 
 
 @checked
+def _observe(model: Model) -> tuple[Vector, Operator]:
+    return _posterior(model, _conditioned(model))
+
+
+@checked
 def _log_evidence(model: Model) -> Scalar:
     return _conditioned(model).log_evidence()
+
+
+@checked
+def _both(model: Model) -> tuple[Vector, Operator, Scalar]:
+    found = _conditioned(model)
+    return *_posterior(model, found), found.log_evidence()
+
+
+def _either(wanted: Callable[[Model], T], *arguments: Any) -> T:
+    """A filter asks for the posterior and the evidence, and they share their work."""
+    model = converted(*arguments)
+    if not is_traced(model):
+        return wanted(padded(model))
+    small = sizes.is_small(max(model.design.shape))
+    if not (small and isinstance(model.cov, Dense) and is_plain(model)):
+        return wanted(model)
+    if (result := twins.claim(wanted, arguments)) is not None:
+        return result
+    mean, cov, evidence = _both(model)
+    if wanted is _observe:
+        twins.leave(_log_evidence, arguments, evidence, mean)
+        return cast(T, (mean, cov))
+    twins.leave(_observe, arguments, (mean, cov), evidence)
+    return cast(T, evidence)

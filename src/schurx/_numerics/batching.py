@@ -1,9 +1,12 @@
 """Control over how work is grouped: chunks and rare branches."""
 
 import functools
+import itertools
+import math
 import operator
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import equinox.internal as eqxi
 import jax
@@ -11,9 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from .sharding import on_each_device
+
 T = TypeVar("T")
 
 CHUNK_ENTRIES = 2**24
+_KERNEL_BYTES = 2**17
 
 
 def map_chunks(
@@ -31,6 +37,60 @@ def map_chunks(
     padded = jnp.pad(index, (0, -count % width), mode="edge").reshape(-1, width)
     result = lax.map(jax.checkpoint(function), padded)
     return result.reshape(-1, *result.shape[2:])[:count]
+
+
+def _mapped(function: Callable, batched: Sequence[bool], *arrays: Array) -> Any:
+    """`lax.map` over the first axis of the `batched` arrays."""
+
+    def one(members: list[Array]) -> Any:
+        rest, pairs = iter(members), zip(arrays, batched, strict=True)
+        return function(*(next(rest) if flag else x for x, flag in pairs))
+
+    stacks = list(itertools.compress(arrays, batched))
+    if len(stacks[0]) == 1:
+        return jax.tree.map(lambda x: x[None], one([x[0] for x in stacks]))
+    return lax.map(one, stacks)
+
+
+def in_slices(
+    function: Callable, batched: Sequence[bool], most: int, *arrays: Array
+) -> Any:
+    """A function of a batch, given at most so many of its members at a time."""
+
+    def loop(*arrays: Array) -> Any:
+        size = len(next(itertools.compress(arrays, batched)))
+        if size <= max(most, 1):
+            return function(*arrays)
+        # A divisor saves a copy.
+        widths = range(most, most // 4, -1)
+        width = next((k for k in widths if size % k == 0), max(most, 1))
+        count = -(-size // width)
+
+        def sliced(x: Array) -> Array:
+            whole = jnp.concatenate([x, x[: count * width - size]])
+            return whole.reshape(count, width, *x.shape[1:])
+
+        pairs = zip(arrays, batched, strict=True)
+        xs = [sliced(x) if flag else x for x, flag in pairs]
+        results = _mapped(function, batched, *xs)
+        return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:size], results)
+
+    return on_each_device(loop, batched, *arrays)
+
+
+def members_within(
+    budget: int, batched: Sequence[bool], arrays: Sequence[Array]
+) -> int:
+    stacks = itertools.compress(arrays, batched)
+    largest = max(math.prod(x.shape[1:]) * x.dtype.itemsize for x in stacks)
+    return budget // max(largest, 1)
+
+
+def in_turn(function: Callable, batched: Sequence[bool], *arrays: Array) -> Any:
+    """`vmap` as a loop. XLA makes one kernel of it only for a slice that is small."""
+    most = members_within(_KERNEL_BYTES, batched, arrays)
+    loop = functools.partial(_mapped, function, batched)
+    return in_slices(loop, batched, most if most > 8 else sys.maxsize, *arrays)
 
 
 def rarely(

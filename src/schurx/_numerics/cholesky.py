@@ -79,7 +79,7 @@ def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 @jax.custom_jvp
 def logdet(matrix: Square, lower: Square) -> Float[Array, ""]:
-    return 2 * jnp.sum(jnp.log(dense.diagonal(lower)))
+    return 2 * dense.column_sums(jnp.log(dense.diagonal(lower)))
 
 
 @logdet.defjvp
@@ -92,7 +92,7 @@ def inv_quad(
     matrix: Square, lower: Square, rhs: Float[Array, "n k"]
 ) -> Float[Array, " k"]:
     """`diag(rhsᵀ matrix⁻¹ rhs)`."""
-    return jnp.sum(dense.solve_lower(lower, rhs) ** 2, axis=0)
+    return dense.column_sums(dense.solve_lower(lower, rhs) ** 2)
 
 
 @inv_quad.defjvp
@@ -100,7 +100,7 @@ def _inv_quad_jvp(primals: tuple, tangents: tuple) -> tuple:
     d_matrix, _, d_rhs = tangents
     weights = solve(*primals)
     change = weights * (2 * d_rhs - dense.matmul(d_matrix, weights))
-    return inv_quad(*primals), jnp.sum(change, axis=0)
+    return inv_quad(*primals), dense.column_sums(change)
 
 
 @jax.custom_jvp

@@ -1,15 +1,17 @@
-"""A branch in float64 that stays a Python function until the program is compiled.
+"""A part of a program that stays a Python function until the program is compiled.
 
-JAX would differentiate and batch a traced branch outside the `enable_x64` it needs.
-Here each transformation wraps the function instead.
+Each transformation wraps the function instead of tracing it. So its derivatives are
+compiled in the same `Manner` as it is, and keep no residuals but its arguments.
 """
 
+import abc
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -19,13 +21,53 @@ Arrays = Sequence[Array]
 Function = Callable[[Arrays], Arrays]
 
 
-def deferred(function: Function, needed: Array, arrays: Arrays, like: Arrays) -> Arrays:
+@dataclasses.dataclass(frozen=True)
+class Manner(abc.ABC):
+    """How a deferred function is compiled. Its operands are those of `deferred`."""
+
+    matrices: tuple[int, ...]
+    """The arguments that a factorisation depends on. A batch shares it if it can."""
+
+    @abc.abstractmethod
+    def context(self) -> Any:
+        """The context manager in which the function is traced and lowered."""
+
+    @abc.abstractmethod
+    def run(
+        self,
+        needed: Array,
+        compute: Callable[[Arrays], Arrays],
+        arrays: Arrays,
+        like: Arrays,
+    ) -> Arrays:
+        """The control flow that it becomes."""
+
+    @abc.abstractmethod
+    def batch(self, batch: "Batch") -> Arrays:
+        """The results for every member."""
+
+
+class Batch(NamedTuple):
+    operands: Arrays
+    batched: list[bool]
+    like: Arrays
+    shared: bool
+    """Whether its members have their matrices in common."""
+    alone: Callable[..., Arrays]
+    """Takes the operands of one member."""
+    together: Callable[..., Arrays]
+    """Takes those of many, and computes for all of them, as plain code."""
+
+
+def deferred(
+    function: Function, manner: Manner, needed: Array, arrays: Arrays, like: Arrays
+) -> Arrays:
     """`function(arrays)` if it is needed, and otherwise `like`.
 
     The function must not close over traced values.
     """
     return _deferred_p.bind(
-        needed, *arrays, *like, function=function, count=len(arrays)
+        needed, *arrays, *like, function=function, manner=manner, count=len(arrays)
     )
 
 
@@ -47,42 +89,21 @@ def put(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list
     return [changes.get(i, item) for i, item in enumerate(items)]
 
 
-def without_dead_code(function: Function, arrays: Arrays) -> Callable:
-    """`jit` drops dead code before it lowers a program, and so must we."""
+def _live(function: Function, arrays: Arrays) -> tuple[Function, list[int]]:
+    """The function with no dead code, and the places of the arrays that it takes."""
     program = jax.make_jaxpr(function)(arrays)
-    wanted = [True] * len(program.out_avals)
-    live, _ = partial_eval.dce_jaxpr(program.jaxpr, wanted, instantiate=True)
-    return jaxpr_as_fun(ClosedJaxpr(live, program.consts))
-
-
-def lowered(rule: Callable, context: Any, *operands: Any, **options: Any) -> Any:
-    """Under `shard_map`, it no longer matters by now which arrays vary by device."""
-
-    def plain(types: Sequence[Any]) -> list[Any]:
-        return [
-            jax.core.ShapedArray(x.shape, x.dtype) if x.sharding.mesh.manual_axes else x
-            for x in types
-        ]
-
-    context = context.replace(
-        avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
-    )
-    return mlir.lower_fun(rule)(context, *operands, **options)
+    live, used = partial_eval.dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))
+    run = jaxpr_as_fun(ClosedJaxpr(live, program.consts))
+    return lambda arrays: run(*arrays), [i for i, flag in enumerate(used) if flag]
 
 
 _deferred_p = Primitive("schurx_deferred")
 _deferred_p.multiple_results = True
-_deferred_p.def_abstract_eval(lambda _, *types, function, count: types[count:])
+_deferred_p.def_abstract_eval(lambda _, *types, count, **options: types[count:])
 
 
 def _typed(results: Arrays, like: Arrays) -> Arrays:
     return [x.astype(y.dtype) for x, y in zip(results, like, strict=True)]
-
-
-def _run(needed: Array, *operands: Array, function: Function, count: int) -> Arrays:
-    arrays, like = operands[:count], list(operands[count:])
-    run = without_dead_code(lambda arrays: _typed(function(arrays), like), arrays)
-    return lax.cond(needed, lambda: run(*arrays), lambda: like)
 
 
 @_deferred_p.def_impl
@@ -91,12 +112,31 @@ def _evaluate(*operands: Array, **options: Any) -> Arrays:
         return jax.jit(lambda *xs: _deferred_p.bind(*xs, **options))(*operands)
 
 
-def _lower(context: Any, *operands: Any, **options: Any) -> Any:
-    with jax.enable_x64(True):
-        return lowered(_run, context, *operands, **options)
+def _lower(
+    context: Any, *operands: Any, function: Function, manner: Manner, count: int
+) -> Any:
+    def run(needed: Array, *operands: Array) -> Arrays:
+        arrays, like = list(operands[:count]), list(operands[count:])
+        live, used = _live(lambda arrays: _typed(function(arrays), like), arrays)
+        return manner.run(needed, live, at(arrays, used), like)
+
+    def plain(types: Sequence[Any]) -> list[Any]:
+        """Under `shard_map`, it no longer matters which arrays vary by device."""
+        return [
+            jax.core.ShapedArray(x.shape, x.dtype) if x.sharding.mesh.manual_axes else x
+            for x in types
+        ]
+
+    context = context.replace(
+        avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
+    )
+    with manner.context():
+        return mlir.lower_fun(run)(context, *operands)
 
 
-def _jvp(primals: Arrays, tangents: Arrays, *, function: Function, count: int) -> tuple:
+def _jvp(
+    primals: Arrays, tangents: Arrays, *, function: Function, manner: Manner, count: int
+) -> tuple:
     needed, arrays, like = primals[0], primals[1 : 1 + count], primals[1 + count :]
     places = moving(tangents[1 : 1 + count])
     floats = [i for i, x in enumerate(like) if jnp.issubdtype(x.dtype, jnp.floating)]
@@ -115,15 +155,22 @@ def _jvp(primals: Arrays, tangents: Arrays, *, function: Function, count: int) -
     def slopes(operands: Arrays) -> Arrays:
         return at(both(operands[:count], operands[count:])[1], floats)
 
-    results = deferred(values, needed, arrays, like)
+    results = deferred(values, manner, needed, arrays, like)
     usual = [ad.instantiate_zeros(x) for x in at(tangents[1 + count :], floats)]
-    moved = deferred(slopes, needed, [*arrays, *at(tangents[1:], places)], usual)
+    moved = deferred(
+        slopes, manner, needed, [*arrays, *at(tangents[1:], places)], usual
+    )
     still = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     return results, put(still, floats, moved)
 
 
 def _transpose(
-    cotangents: Arrays, needed: Array, *operands: Any, function: Function, count: int
+    cotangents: Arrays,
+    needed: Array,
+    *operands: Any,
+    function: Function,
+    manner: Manner,
+    count: int,
 ) -> list:
     linear = [i for i in range(count) if ad.is_undefined_primal(operands[i])]
     fixed, given = [i for i in range(count) if i not in linear], moving(cotangents)
@@ -137,7 +184,7 @@ def _transpose(
         )(list(known[len(fixed) :]))
 
     known = [*at(operands, fixed), *at(cotangents, given)]
-    results = deferred(pull_back, needed, known, zeros) if linear else []
+    results = deferred(pull_back, manner, needed, known, zeros) if linear else []
     usual = [
         jnp.where(needed, 0, cotangents[i])
         if ad.is_undefined_primal(x) and i in given
@@ -148,27 +195,31 @@ def _transpose(
 
 
 def _batch(
-    operands: Arrays, axes: Sequence, *, function: Function, count: int
+    operands: Arrays, axes: Sequence, *, function: Function, manner: Manner, count: int
 ) -> tuple:
-    size = next(
-        x.shape[a] for x, a in zip(operands, axes, strict=True) if a is not None
-    )
+    batched = [axis is not None for axis in axes]
+    operands = [
+        x if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    size = len(operands[batched.index(True)])
     stacks = [
-        jnp.broadcast_to(x, (size, *jnp.shape(x)))
-        if axis is None
-        else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands[1 + count :], axes[1 + count :], strict=True)
+        x if flag else jnp.broadcast_to(x, (size, *jnp.shape(x)))
+        for x, flag in zip(operands[1 + count :], batched[1 + count :], strict=True)
     ]
 
-    def one(operands: Arrays) -> Arrays:
-        like = operands[1 + count :]
-        pairs = zip(_typed(function(operands[1 : 1 + count]), like), like, strict=True)
-        return [jnp.where(operands[0], x, y) for x, y in pairs]
+    def one(needed: Array, *operands: Array) -> Arrays:
+        like = operands[count:]
+        pairs = zip(_typed(function(list(operands[:count])), like), like, strict=True)
+        return [jnp.where(needed, x, y) for x, y in pairs]
 
-    def each(operands: Arrays) -> Arrays:
-        return jax.vmap(one, [list(axes)])(list(operands))
-
-    return deferred(each, jnp.any(operands[0]), operands, stacks), [0] * len(stacks)
+    shared = not any(batched[1 + place] for place in manner.matrices)
+    alone = functools.partial(
+        _deferred_p.bind, function=function, manner=manner, count=count
+    )
+    together = jax.vmap(one, tuple(0 if flag else None for flag in batched))
+    batch = Batch(operands, batched, stacks, shared, alone, together)
+    return manner.batch(batch), [0] * len(stacks)
 
 
 mlir.register_lowering(_deferred_p, _lower)

@@ -5,16 +5,15 @@ call for each member. Up to `SMALL` rows these functions unroll into plain array
 """
 
 import functools
-import operator
-from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from . import lapack, loops
+from . import effort, lapack, loops
 from .lapack import Square
+from .loops import total
 from .roundoff import full_precision
 
 SMALL = 8
@@ -28,19 +27,24 @@ def _products_beat_lapack() -> bool:
 
 
 def _is_unrolled(n: int) -> bool:
-    # XLA makes one kernel of a limited number of operations.
-    return n <= (SMALL // 2 if loops.in_one_kernel.value else SMALL)
+    if loops.in_one_kernel.value:  # That holds a limited number of operations.
+        return n <= SMALL // 2
+    # It is slow to compile, and pays only in the loops and stacks of a structure.
+    attempt = effort.current()
+    return n <= (1 if attempt and attempt.plain else SMALL)
 
 
-def total(arrays: Iterable[Array]) -> Array:
-    return functools.reduce(operator.add, arrays)
+def column_sums(x: Array) -> Array:
+    """In a batch, XLA hands a reduction to a library that is slow on short columns."""
+    return total(x) if 0 < len(x) <= SMALL else jnp.sum(x, axis=0)
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
     """`a @ b` at full precision, which is not the default on a GPU."""
-    small = loops.in_one_kernel.value or max(*a.shape, *b.shape) <= SMALL
-    if small and a.shape[1] > 0:
+    if loops.in_one_kernel.value and a.shape[1] > 0:
         return loops.matmul(a, b)
+    if max(*a.shape, *b.shape) <= SMALL:
+        return stacked_matmul(a, b)
     return jnp.matmul(a, b, precision=full_precision())
 
 

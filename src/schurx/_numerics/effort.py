@@ -34,6 +34,8 @@ class Attempt(NamedTuple):
     effort: Effort
     widened: bool = False
     """Whether float32 input has been cast to float64."""
+    plain: bool = False
+    """Whether its operators are dense arrays throughout."""
     final: bool = False
     """Whether nothing can follow it, so that it must not doubt."""
 

@@ -2,12 +2,11 @@
 
 On a CPU, a batched LAPACK call holds one of XLA's threads while it waits for the
 others, so two at once can deadlock. A single matrix runs on the calling thread. Under
-`vmap`, these kernels therefore take their members in turn.
+`vmap`, these kernels therefore take their members in turn, or a few at a time.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,49 +14,44 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int
 
-from . import loops
-from .sharding import on_each_device
+from . import lanes, loops
+from .batching import in_slices, in_turn
 
 Square = Float[Array, "n n"]
 
-
-def _in_turn(
-    kernel: Callable, single: Callable, size: int, batched: list[bool], *args: Array
-) -> tuple[Any, Any]:
-    """A batching rule for `kernel`. On a CPU, `single` takes each member."""
-
-    def loop(*args: Array) -> Any:
-        def one(members: list[Array]) -> Any:
-            rest = iter(members)
-            pairs = zip(args, batched, strict=True)
-            return single(*(next(rest) if flag else arg for arg, flag in pairs))
-
-        stacks = [arg for arg, flag in zip(args, batched, strict=True) if flag]
-        if size == 1:
-            return jax.tree.map(lambda x: x[None], one([x[0] for x in stacks]))
-        return lax.map(one, stacks)
-
-    result = lax.platform_dependent(
-        *args,
-        cpu=lambda *args: on_each_device(loop, batched, *args),
-        default=jax.vmap(kernel, tuple(0 if flag else None for flag in batched)),
-    )
-    return result, jax.tree.map(lambda _: True, result)
+# jaxlib keeps a batch of less work than this on the calling thread.
+_UNTHREADED_FLOPS = 190_000
 
 
-def safe_in_batches(kernel: Callable, as_loops: Callable | None = None) -> Callable:
-    """A kernel of arrays that `vmap` runs one member at a time. It is frozen."""
+def safe_in_batches(kernel: Callable, on_a_cpu: Callable | None = None) -> Callable:
+    """A kernel of arrays that `vmap` runs one member at a time. It is frozen.
+
+    `on_a_cpu` may give a quicker way through a stack, or None.
+    """
     safe = custom_vmap(kernel)
 
     @safe.def_vmap
     def rule(size: int, batched: list[bool], *args: Array) -> tuple:
-        small = as_loops is not None and loops.beat_lapack(args[0].shape[-1])
-        return _in_turn(kernel, as_loops if small else safe, size, batched, *args)  # type: ignore[arg-type]
+        quicker = on_a_cpu and on_a_cpu(*args)
+        result = lax.platform_dependent(
+            *args,
+            cpu=quicker or functools.partial(in_turn, safe, batched),
+            default=jax.vmap(kernel, tuple(0 if flag else None for flag in batched)),
+        )
+        return result, jax.tree.map(lambda _: True, result)
 
     return lambda *args: safe(*lax.stop_gradient(args))
 
 
-@functools.partial(safe_in_batches, as_loops=loops.cholesky)
+def _without_lapack(stack: Float[Array, "b n n"]) -> Callable | None:
+    if lanes.beat_lapack(stack.shape[-1]):
+        return functools.partial(in_slices, lanes.cholesky, [True], lanes.WIDTH)
+    if loops.beat_lapack(stack.shape[-1]):
+        return functools.partial(in_turn, loops.cholesky, [True])
+    return None
+
+
+@functools.partial(safe_in_batches, on_a_cpu=_without_lapack)
 def cholesky(a: Square) -> Square:
     """The lower factor of a symmetric matrix, or NaN."""
     # The transpose of a row-major matrix is already in LAPACK's layout.
@@ -97,26 +91,39 @@ def reduce_front(
     ).T
 
 
-def _rows_kernel(transpose: bool, lower: Square, rows: Array) -> Array:
+def _rows_kernel(transpose: bool, lower: Array, rows: Array) -> Array:
+    # Transposed, both are in LAPACK's layout.
     return lax.linalg.triangular_solve(
-        lower, rows, left_side=False, lower=True, transpose_a=not transpose
-    )
+        lower, rows.mT, left_side=True, lower=True, transpose_a=transpose
+    ).mT
 
 
 @functools.cache
 def _rows_solver(transpose: bool) -> Callable:
+    """For a stack of factors, each with its own rows."""
     kernel = functools.partial(_rows_kernel, transpose)
-    safe = custom_vmap(kernel)
+
+    @custom_vmap
+    def safe(lower: Array, rows: Array) -> Array:
+        if len(lower) == 1:
+            return kernel(lower[0], rows[0])[None]
+        _, k, n = rows.shape
+        if lanes.beat_lapack(n, k):
+            solver, most = functools.partial(lanes.solve_rows, transpose), lanes.WIDTH
+        else:
+            solver, most = kernel, _UNTHREADED_FLOPS // max(k * n * n, 1)
+        on_a_cpu = functools.partial(in_slices, solver, (True, True), most)
+        return lax.platform_dependent(lower, rows, cpu=on_a_cpu, default=kernel)
 
     @safe.def_vmap
     def rule(size: int, batched: list[bool], lower: Array, rows: Array) -> tuple:
+        rows = rows if batched[1] else jnp.broadcast_to(rows, (size, *rows.shape))
         if batched[0]:
-            small = loops.beat_lapack(*rows.shape[:-3:-1])
-            single = functools.partial(loops.solve_rows, transpose=transpose)
-            return _in_turn(
-                kernel, single if small else safe, size, batched, lower, rows
-            )
-        return safe(lower, lax.collapse(rows, 0, 2)).reshape(rows.shape), True
+            solved = safe(lax.collapse(lower, 0, 2), lax.collapse(rows, 0, 2))
+            return solved.reshape(rows.shape), True
+        rows = rows.swapaxes(0, 1)
+        solved = safe(lower, lax.collapse(rows, 1, 3))
+        return solved.reshape(rows.shape).swapaxes(0, 1), True
 
     return safe
 
@@ -125,4 +132,4 @@ def solve_rows(
     lower: Square, rows: Float[Array, "k n"], transpose: bool
 ) -> Float[Array, "k n"]:
     """`L⁻¹ row`, or `L⁻ᵀ row`, for each row."""
-    return _rows_solver(transpose)(lower, rows)
+    return _rows_solver(transpose)(lower[None], rows[None])[0]

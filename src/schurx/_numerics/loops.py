@@ -6,6 +6,8 @@ code, provided that it calls no library. So these stand in for LAPACK and for pr
 """
 
 import functools
+import operator
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +21,19 @@ in_one_kernel = jax.make_user_context(False)
 
 # XLA hands a sum of this many terms to a library.
 _MOST_TERMS = 4096
+PANEL = 8
 
-_at = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
+at = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
 _put = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
 
 
-def beat_lapack(n: int, columns: int = 1) -> bool:
-    """Whether they are the quicker way through a batch of this size of matrix."""
-    return max(n, columns) <= 32
+def beat_lapack(n: int) -> bool:
+    """Whether they are the quicker way to a Cholesky factor of this size."""
+    return n <= 56
+
+
+def total(arrays: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, arrays)
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
@@ -35,27 +42,44 @@ def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"
     return lax.map(lambda row: jnp.sum(row[:, None] * b, axis=0), a)
 
 
+def _in_panels(rows: Float[Array, "n k"], upper: Square | None) -> Float[Array, "n k"]:
+    """`U⁻ᵀ rows`. With no `upper`, U is the result itself: the factor of the rows."""
+    n, done = len(rows), rows[:0]
+    # Panels skip the zeros, which one column does not repay. Each adds to the code.
+    whole = n <= 2 * PANEL or rows.shape[1] == 1
+    width = n if whole else PANEL * -(-n // (4 * PANEL))
+    for start in range(0, n, width):
+        own, first = slice(start, start + width), start if upper is None else 0
+        panel = rows[own, first:]
+        if start:
+            weights = (done if upper is None else upper)[:start, own]
+            panel -= matmul(weights.T, done[:, first:])
+        panel = _row_by_row(panel, None if upper is None else upper[own, own])
+        done = jnp.concatenate([done, jnp.pad(panel, ((0, 0), (first, 0)))])
+    return done
+
+
+def _row_by_row(rows: Float[Array, "n k"], upper: Square | None) -> Float[Array, "n k"]:
+    def add_row(j: Array, done: Array) -> Array:
+        weights = at(done if upper is None else upper, j, 1)
+        row = at(rows, j, 0) - jnp.sum(weights * done, axis=0, keepdims=True)
+        if upper is not None:
+            return _put(done, row / at(weights, j, 0), j, 0)
+        row *= lax.rsqrt(at(row, j, 1))
+        return _put(done, jnp.where(jnp.arange(row.size) >= j, row, 0), j, 0)
+
+    return lax.fori_loop(0, len(rows), add_row, jnp.zeros_like(rows))
+
+
 def cholesky(a: Square) -> Square:
     """The lower factor, which holds NaN unless `a` is definite."""
-
-    def add_row(j: Array, upper: Square) -> Square:
-        row = _at(a, j, 0) - jnp.sum(_at(upper, j, 1) * upper, axis=0, keepdims=True)
-        row = jnp.where(jnp.arange(len(a)) >= j, row * lax.rsqrt(_at(row, j, 1)), 0)
-        return _put(upper, row, j, 0)
-
-    return lax.fori_loop(0, len(a), add_row, jnp.zeros_like(a)).T
+    return _in_panels(a, None).T
 
 
 def solve_rows(
     lower: Square, rows: Float[Array, "k n"], transpose: bool
 ) -> Float[Array, "k n"]:
     """`L⁻¹ row`, or `L⁻ᵀ row`, for each row."""
-    n = len(lower)
-
-    def add_row(count: Array, solved: Array) -> Array:
-        j = n - 1 - count if transpose else count
-        weights = _at(lower, j, 1) if transpose else _at(lower, j, 0).T
-        row = _at(rows, j, 1).T - jnp.sum(weights * solved, axis=0, keepdims=True)
-        return _put(solved, row / _at(weights, j, 0), j, 0)
-
-    return lax.fori_loop(0, n, add_row, jnp.zeros_like(rows.T)).T
+    if transpose:
+        return _in_panels(rows.T[::-1], lower[::-1, ::-1])[::-1].T
+    return _in_panels(rows.T, lower.T).T

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .cg import Matmul
+from .dense import column_sums
 from .roundoff import epsilon, leeway, positive_or_one, probe
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ def exceeds(
     """Whether a matrix exceeds `level · diag(magnitude)`, by one inverse iteration."""
     unit, start = jnp.sqrt(magnitude)[:, None], probe(len(magnitude), magnitude.dtype)
     iterate = unit * solve(unit * start)
-    return jnp.sum(iterate * (start - level * iterate)) >= 0
+    return column_sums(iterate * (start - level * iterate))[0] >= 0
 
 
 def least_jitter(

@@ -113,11 +113,11 @@ def is_symmetric(
     mirror: Float[Array, "m n"],
     row_magnitude: Float[Array, " m"],
     column_magnitude: Float[Array, " n"],
-) -> Bool[Array, ""]:
-    """Whether some rows equal the matching columns. NaN and infinity do not."""
+) -> Bool[Array, " m"]:
+    """Whether each row equals the matching column. NaN and infinity do not."""
     tolerance = asymmetry_leeway(rows.dtype) * jnp.sqrt(row_magnitude)
     bound = tolerance[:, None] * jnp.sqrt(column_magnitude)
-    return jnp.all(jnp.abs(rows - mirror) <= bound)
+    return jnp.all(jnp.abs(rows - mirror) <= bound, axis=1)
 
 
 def seems_symmetric(

@@ -20,15 +20,20 @@ def fits_in_reserve(*shape: int) -> bool:
     return math.prod(shape) <= 4096**2
 
 
-def is_tiny(n: int) -> bool:
+def is_tiny(n: float) -> bool:
     """Whether a dense factor costs less to make than any way of avoiding it."""
     return n <= 64
 
 
-def suits_one_kernel(arrays: Iterable[jax.Array]) -> bool:
-    """Whether launching each operation on these would cost more than its arithmetic."""
-    sides = [side for array in arrays for side in array.shape]
-    return jax.default_backend() == "cpu" and all(0 < side <= 32 for side in sides)
+def longest_side(arrays: Iterable[jax.Array]) -> float:
+    """Infinite where loops could not stand in for a library."""
+    sides = [side or math.inf for array in arrays for side in array.shape]
+    return max(sides, default=1) if jax.default_backend() == "cpu" else math.inf
+
+
+def suits_one_kernel(side: float) -> bool:
+    """Whether launching each operation would cost more than its arithmetic."""
+    return side <= 32
 
 
 def is_small(n: int) -> bool:
@@ -73,7 +78,7 @@ def is_few(count: int, size: int) -> bool:
 
 def is_sliver(count: int, size: int) -> bool:
     """Whether reading `count` rows of a stored matrix beats one pass over all."""
-    return is_small(size) or 16 * count <= size
+    return 16 * count <= size
 
 
 def has_few_gaps(most_gaps: int | None) -> bool:
@@ -85,6 +90,14 @@ def rounded_up(count: int) -> int:
     """At most an eighth more, so that like counts share compiled code."""
     step = max(32, 2 ** (count.bit_length() - 4))
     return max(-(-count // step), 1) * step
+
+
+def padded_readings(count: int, variables: int) -> int:
+    """How many rows an eager update works on, or -1 where padding would cost more."""
+    rows = 8 if count <= 8 else rounded_up(count)
+    if not 0 < count <= 1024:
+        return -1
+    return rows if count > variables else min(rows, variables)
 
 
 def is_quick_to_check(n: int) -> bool:

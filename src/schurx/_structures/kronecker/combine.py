@@ -13,7 +13,7 @@ from ..._core.general import factor_of
 from ..._core.inverse import Inverse, invert
 from ..._core.operator import Operator
 from ..._gaussian.covariance_form import VarianceRequest
-from ..._numerics.dense import total
+from ..._numerics.loops import total
 from ..._numerics.roundoff import raised_to
 from ..grid import SchurFactor
 from .eigenbasis import product

@@ -20,7 +20,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._numerics import dense, lapack
-from ..._numerics.dense import total
+from ..._numerics.loops import total
 from ..._numerics.roundoff import (
     arithmetic_epsilon,
     epsilon,

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._numerics.dense import total
+from ..._numerics.loops import total
 from ..._numerics.roundoff import full_precision, is_differentiated
 from .eigenbasis import (
     Eigenbasis,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._numerics.dense import total
+from ..._numerics.loops import total
 from .eigenbasis import (
     Eigenbasis,
     Terms,

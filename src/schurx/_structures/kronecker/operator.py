@@ -18,7 +18,7 @@ from ..._core.operator import Operator
 from ..._core.refusal import Guard
 from ..._core.rows import Rows
 from ..._numerics import sizes
-from ..._numerics.dense import total
+from ..._numerics.loops import total
 from ..._numerics.roundoff import positive_or_one, safe_sqrt
 from ..grid import Grid, GridFactor
 from .eigenbasis import outer

@@ -13,7 +13,7 @@ from ..._core.general import densified
 from ..._core.operator import Operator
 from ..._core.refusal import Guard
 from ..._numerics import effort
-from ..._numerics.dense import total
+from ..._numerics.loops import total
 from ..._numerics.roundoff import arithmetic_epsilon, epsilon, positive_or_one
 from ..grid import GridFactor
 from . import eigenbasis, inverse, logdet

@@ -20,7 +20,7 @@ from ..._core.restriction import Masked
 from ..._core.rows import Rows
 from ..._numerics import lapack, sizes
 from ..._numerics.batching import proven_or
-from ..._numerics.dense import total
+from ..._numerics.loops import total
 from ..._numerics.roundoff import epsilon
 from ..grid import Grid
 from ..grid.operator import Uneven, gaps_plan

@@ -1,0 +1,131 @@
+"""The arguments of a call that conditions, converted but not yet checked."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from .._core.algebra import Picker
+from .._core.dense import Dense
+from .._core.diagonal import Diagonal
+from .._core.inputs import (
+    MatrixLike,
+    Precise,
+    VectorLike,
+    as_gaussian,
+    as_mask,
+    as_operator,
+    as_rows,
+    common_dtype,
+    is_operator,
+    real_array,
+)
+from .._core.operator import Operator
+from .._core.refusal import Guard
+from .._core.rows import Rows
+from .._numerics import sizes
+from .noise import NoiseLike, as_noise
+
+
+class Model(NamedTuple):
+    """Arguments of the right shapes and types, whose values are yet to be checked."""
+
+    loc: Precise
+    cov: Operator
+    design: Operator
+    data: Precise
+    noise: Operator | None
+    mask: Rows
+    valid: Guard
+    """NaN if traced indices were bad."""
+    name: str
+    """What the caller calls the data."""
+    some_exact: bool = False
+
+
+def converted(
+    loc: VectorLike,
+    cov: MatrixLike,
+    H: MatrixLike | None,
+    y: VectorLike,
+    noise: NoiseLike | None,
+    mask: VectorLike | None,
+    name: str = "y",
+) -> Model:
+    dtype = common_dtype(loc, cov, H, y, noise)
+    mean, cov = as_gaussian(loc, cov, dtype)
+    design, valid = _as_design(H, dtype, cov.shape[0])
+    m = design.shape[0]
+    data = Precise.of(y, name, dtype, (m,))
+    if isinstance(design, Dense) and not is_operator(H):
+        data = _less_the_cast_of(real_array(H, "H"), real_array(loc, "loc"), data)
+    spread, zeros = (None, m) if noise is None else as_noise(noise, dtype, m)
+    spread = None if zeros == m else spread
+    rows = as_mask(mask, "mask", m)
+    return Model(mean, cov, design, data, spread, rows, valid, name, zeros > 0)
+
+
+def _as_design(
+    H: MatrixLike | None, dtype: DTypeLike, n: int
+) -> tuple[Operator, Guard]:
+    if H is None:
+        return Picker(Rows(n), jnp.dtype(dtype)), 1.0
+    if not is_operator(H) and real_array(H, "H").ndim == 1:
+        rows, valid = as_rows(H, "H", n, repeats=True)
+        return Picker(rows, jnp.dtype(dtype)), valid
+    return as_operator(H, "H", dtype, (None, n)), 1.0
+
+
+def _less_the_cast_of(
+    H: Array | np.ndarray, loc: Array | np.ndarray, y: Precise
+) -> Precise:
+    """A large `loc` would magnify what casting `H` to float32 rounds off."""
+    if (
+        y.rest is None
+        or not isinstance(H, np.ndarray)
+        or not isinstance(loc, np.ndarray)
+    ):
+        return y
+    if H.dtype != np.float64 or not loc.any():
+        return y
+    lost = np.nan_to_num((H - H.astype(y.rest.dtype)) @ loc, posinf=0, neginf=0)
+    return y._replace(rest=y.rest - lost.astype(y.rest.dtype))
+
+
+def padded(model: Model) -> Model:
+    """With unseen rows added, so that nearby numbers of readings share a program.
+
+    For concrete arguments only. A posterior would pile up the padding of each step.
+    """
+    design, noise, (m, n) = model.design, model.noise, model.design.shape
+    listed = isinstance(design, Picker) and design.rows.index is not None
+    independent = noise is None or isinstance(noise, Diagonal)
+    extra = sizes.padded_readings(m, n) - m
+    stored = isinstance(design, Dense) and design.shift is None
+    if not (listed or stored) or not independent or model.cov._subtracts() or extra < 0:
+        return model
+
+    def longer(x: Array, fill: float = 0) -> np.ndarray:
+        return np.concatenate([x, np.full((extra, *x.shape[1:]), fill, x.dtype)])
+
+    if isinstance(design, Picker):
+        index, unique = np.asarray(design.rows.index), design.rows.unique
+        spare = np.setdiff1d(np.arange(m + extra), index) if unique else np.zeros(extra)
+        index = np.concatenate([index, spare[:extra].astype(index.dtype)])
+        design = design.replace(rows=Rows(n, index, unique=unique))  # type: ignore[arg-type]
+    else:
+        assert isinstance(design, Dense)
+        design = design.replace(
+            entries=jax.device_put(longer(design.entries)), declared=False
+        )
+    if isinstance(noise, Diagonal):
+        values = (
+            noise.values if noise.uniform else jax.device_put(longer(noise.values, 1))
+        )
+        noise = noise.replace(values=values, size=m + extra)
+    seen = np.ones(m, bool) if model.mask.keep is None else model.mask.keep
+    mask, data = Rows.where(longer(seen)), model.data.map(longer)  # type: ignore[arg-type]
+    return model._replace(design=design, data=data, noise=noise, mask=mask)
