@@ -1,5 +1,7 @@
 # Each target sets up what it needs in a virtual environment.
-PYTHON ?= python3
+# The newest JAX needs Python 3.12 or later.
+PYTHON ?= $(shell for each in python3.13 python3.14 python3.12 python3; do \
+	$$each -c "import ensurepip" 2>/dev/null && echo $$each && break; done)
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
@@ -32,8 +34,13 @@ lab: $(VENV)/.has-notebooks
 docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench .venv-torch/.has-peers
 	$(BIN)/python -m benchmarks $(SUITES)
+
+.venv-torch/.has-peers:
+	python3 -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet torch==2.13.0 gpytorch
+	touch $@
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -11,6 +11,7 @@ import cpuinfo
 import jax
 import threadpoolctl
 
+from .harness import in_pytorch
 from .report import RESULTS, SUITES, table, write_page
 
 PACKAGES = (
@@ -23,8 +24,6 @@ PACKAGES = (
     "statsmodels",
     "sparsax",
     "cola-ml",
-    "gpytorch",
-    "torch",
 )
 
 
@@ -37,7 +36,9 @@ def machine():
         "device": jax.devices()[0].device_kind,
         "OpenBLAS kernel": ", ".join(sorted(kernels)),
         "Python": platform.python_version(),
-    } | {name: installed[name] for name in PACKAGES if name in installed}
+        **{name: installed[name] for name in PACKAGES if name in installed},
+        **in_pytorch("versions")[0],
+    }
 
 
 def main():
@@ -56,9 +57,7 @@ def main():
             "rows": [dataclasses.asdict(row) for row in rows],
         }
         RESULTS.mkdir(exist_ok=True)
-        major, minor, *_ = jax.__version_info__
-        path = RESULTS / f"{name}-jax-{major}.{minor}.json"
-        path.write_text(json.dumps(record, indent=1) + "\n")
+        (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
         write_page()
 
 

@@ -98,7 +98,7 @@ def learning(n):
     }
     programs = {name: jax.value_and_grad(f) for name, f in densities.items()}
     args = jnp.log(jnp.array([1.0, 0.5, 0.1])), x, y
-    yield from versus(f"`log_prob` and gradient, n = {n}", programs, args, 3)
+    yield from versus(f"`log_prob` and gradient, n = {n}", programs, args, 4)
 
 
 def divergence(n):

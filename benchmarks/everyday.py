@@ -87,8 +87,8 @@ def cell(name, workload, way, n, bits, rng):
 
 
 def _cells(rng):
-    def size(largest):
-        return round(np.exp(rng.uniform(np.log(2), np.log(largest))))
+    def size(largest, least=2):
+        return round(np.exp(rng.uniform(np.log(least), np.log(largest))))
 
     for bits in (64, 32):
         for name, make in workloads.WORKLOADS.items():
@@ -98,6 +98,8 @@ def _cells(rng):
             for largest in (6, LARGEST["scan"]):
                 make = functools.partial(workloads.kalman_filter, steps=STEPS)
                 yield "filter", make, way, size(largest), bits
+        for n in (6, size(16, 9), size(32, 17), size(64, 33)):
+            yield "conditional", workloads.conditional, "vmap", n, bits
 
 
 def _mean(work, rows, kind, target, times=lambda row: (row.ours, row.theirs)):
@@ -110,7 +112,7 @@ def summary(rows):
         return [
             row
             for row in rows
-            if row.work.startswith(name)
+            if name in ("", row.work.partition(",")[0])
             and row.cell["way"] in ways
             and low <= row.cell["size"] <= high
         ]
@@ -125,11 +127,18 @@ def summary(rows):
     yield Row(work, worst.ours - ALLOWANCE, worst.peer, worst.theirs, target=0.8)
     for way in ("jit", "grad", "vmap", "scan"):
         yield _mean(f"`{way}` alone", those(ways=[way]), "faster", None)
+    for low, high, target in ((6, 6, 5), (9, 64, 2)):
+        sizes = f"{low} to {high}" if low < high else low
+        batches = those("conditional", ["vmap"], low, high)
+        yield _mean(f"`vmap` of conditionals of {sizes}", batches, "faster", target)
     yield _mean("A filter and its gradient", those("filter"), "faster", 1)
     yield _mean("The same, up to 6 states", those("filter", high=6), "faster", 2)
     low_rank = those("low_rank_log_prob", ["jit", "grad"])
     yield _mean("Low-rank `log_prob` and its gradient", low_rank, "faster", 1.5)
     yield _mean("The first compiled call", those(), "within", 2, first_calls)
+    large = those(low=200)
+    yield _mean("Compiled, from 200 variables", large, "faster", None)
+    yield _mean("Eager, from 200 variables", those("", ["eager"], 200), "faster", None)
     yield _mean("Eager, up to 64 variables", those("", ["eager"], high=64), "within", 2)
 
 

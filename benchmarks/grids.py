@@ -15,14 +15,14 @@ import scipy.linalg
 
 import schurx as sx
 
-from .harness import Row, assert_same, compiled, isolated, race, timed
+from .harness import Row, assert_same, compiled, in_pytorch, isolated, race, timed
 
 PARAMETERS = np.array([10.0, 15.0, 0.1])
 
 
-def _matern(lags, length, exp=jnp.exp):
+def _matern(lags, length):
     scaled = 3**0.5 * lags / length
-    return (1 + scaled) * exp(-scaled)
+    return (1 + scaled) * jnp.exp(-scaled)
 
 
 def _grid(side):
@@ -52,27 +52,6 @@ def _density_by_cola(parameters, lags, y):
     return -0.5 * jnp.sum(rotated**2 / spectrum + jnp.log(2 * jnp.pi * spectrum))
 
 
-def _by_linear_operator(lags, y):
-    import linear_operator
-    import torch
-    from linear_operator import operators
-
-    lags, y = torch.tensor(lags), torch.tensor(y)
-
-    def call():
-        parameters = torch.tensor(PARAMETERS, requires_grad=True)
-        sides = (_matern(lags, length, torch.exp) for length in parameters[:2])
-        noise = operators.ConstantDiagLinearOperator(parameters[2:], len(y))
-        cov = operators.KroneckerProductLinearOperator(*sides) + noise
-        with linear_operator.settings.max_cholesky_size(len(lags)):
-            distance, logdet = cov.inv_quad_logdet(y[:, None], logdet=True)
-            value = -0.5 * (distance + logdet + len(y) * np.log(2 * np.pi))
-            value.backward()
-        return value.item(), parameters.grad.numpy()
-
-    return call
-
-
 def _density_once(side):
     jax.block_until_ready(
         jax.jit(jax.value_and_grad(_density))(PARAMETERS, *_grid(side))
@@ -84,12 +63,9 @@ def grid_density(side):
     args = jax.device_put((PARAMETERS, lags, y))
     ours, seconds = compiled(jax.value_and_grad(_density), *args)
     cola, _ = compiled(jax.value_and_grad(_density_by_cola), *args)
-    calls = {
-        "ours": lambda: ours(*args),
-        "CoLA": lambda: cola(*args),
-        "linear_operator": _by_linear_operator(lags, y),
-    }
-    times = race(calls, repeats=3)
+    times = race({"ours": lambda: ours(*args), "CoLA": lambda: cola(*args)}, repeats=3)
+    theirs, times["linear_operator"] = in_pytorch("grid_density", PARAMETERS, lags, y)
+    assert_same(ours(*args), theirs)
     sides = [np.asarray(_matern(lags, length)) for length in PARAMETERS[:2]]
     eigh = race({"eigh": lambda: [np.linalg.eigh(side) for side in sides]}, repeats=3)
     work = f"{side}×{side} grid plus noise: `log_prob` and gradient"

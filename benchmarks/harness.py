@@ -3,10 +3,13 @@
 import dataclasses
 import functools
 import multiprocessing
+import pickle
 import resource
 import statistics
+import subprocess
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -112,3 +115,12 @@ def isolated(function, *args):
     context = multiprocessing.get_context("forkserver")
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(_with_peak, function, args).result()
+
+
+def in_pytorch(name, *args, repeats=3):
+    """A function of `torch_peers`, in its own environment: its result and seconds."""
+    here = Path(__file__).parent
+    command = [here.parent / ".venv-torch/bin/python", "-P", here / "torch_peers.py"]
+    request = pickle.dumps((name, args, repeats))
+    reply = subprocess.run(command, input=request, stdout=subprocess.PIPE, check=True)
+    return pickle.loads(reply.stdout)

@@ -6,15 +6,12 @@ GPyTorch's own preconditioner evaluates the whole of a lazy kernel for every piv
 CoLA has none, so both get a hand-written Nyström preconditioner of the rank that schurx
 uses, and the block size that was fastest for them. CoLA's own kernel operator fails
 under `jit`, so its CG runs on a hand-tuned JAX product, compiled as one program.
-The allocator is told to keep freed memory, which halves GPyTorch's time.
+GPyTorch runs without KeOps, and keeps freed memory, which halves its time.
 Memory is the peak of a fresh process, Python and JAX included.
 """
 
-import ctypes
 import math
-import platform
 import statistics
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +20,7 @@ from scipy.spatial.distance import cdist
 
 import schurx as sx
 
-from .harness import Row, assert_same, compiled, isolated, timed
+from .harness import Row, assert_same, compiled, in_pytorch, isolated, timed
 
 LENGTH, NOISE, RESIDUAL, RANK = 0.5, 0.01, 1e-4, 1024
 
@@ -86,63 +83,21 @@ def with_cola(X, y, X_new, rank):
     return block(X_new, X) @ weights, weights
 
 
-def with_gpytorch(X, y, X_new, rank):
-    import gpytorch
-    import torch
-    from linear_operator import operators
-
-    X, y, X_new = map(torch.from_numpy, (X, y, X_new))
-    kernel = gpytorch.kernels.MaternKernel(nu=1.5).double()
-    kernel.lengthscale = torch.tensor(LENGTH, dtype=X.dtype)
-
-    def nystrom(_):
-        cross = kernel(X[:rank], X).to_dense()
-        core = torch.linalg.cholesky(NOISE * cross[:, :rank] + cross @ cross.T)
-        Q = torch.linalg.solve_triangular(core, cross, upper=False)
-        return lambda r: (r - Q.T @ (Q @ r)) / NOISE, None, None
-
-    with (
-        # Blocked products are deprecated in favour of KeOps, a separate compiler.
-        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
-        torch.no_grad(),
-        gpytorch.beta_features.checkpoint_kernel(64),
-        gpytorch.settings.cg_tolerance(RESIDUAL),
-        gpytorch.settings.max_cholesky_size(0),
-    ):
-        noise = operators.DiagLinearOperator(torch.full_like(y, NOISE))
-        A = operators.AddedDiagLinearOperator(
-            kernel(X), noise, preconditioner_override=nystrom
-        )
-        weights = A.solve(y)
-        return (kernel(X_new, X) @ weights).numpy(), weights.numpy()
-
-
-def keep_freed_memory():
-    """Page faults on its temporaries would otherwise double GPyTorch's time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-
-
 def posterior_mean(n, repeats):
-    keep_freed_memory()
     X, y, X_new = data = problem(n)
     rank = min(RANK, n // 4)
     ours, compile_seconds = compiled(lambda *a: with_schurx(*a, rank), *data)
     cola, _ = compiled(lambda *a: with_cola(*a, rank), *data)
-    with_gpytorch(*problem(200), 50)  # imports and first-call costs
-    calls = {
-        "schurx": lambda: ours(*data),
-        "GPyTorch": lambda: with_gpytorch(*data, rank),
-        "CoLA": lambda: cola(*data),
-    }
+    calls = {"schurx": lambda: ours(*data), "CoLA": lambda: cola(*data)}
     runs = [{name: timed(call) for name, call in calls.items()} for _ in range(repeats)]
     results = {name: result for name, (result, _) in runs[0].items()}
+    seconds = {name: statistics.median(run[name][1] for run in runs) for name in calls}
+    results["GPyTorch"], seconds["GPyTorch"] = in_pytorch(
+        "posterior_mean", *data, rank, LENGTH, NOISE, RESIDUAL, repeats=repeats
+    )
     weights = np.stack([weights for _, weights in results.values()], axis=1)
     residuals = numpy_product(X, X, weights) + NOISE * weights - y[:, None]
     assert np.all(np.linalg.norm(residuals, axis=0) <= RESIDUAL * np.linalg.norm(y))
-    seconds = {name: statistics.median(run[name][1] for run in runs) for name in calls}
     for mean, _ in results.values():
         assert_same(results["schurx"][0], mean, rtol=10 * RESIDUAL)
     return seconds, compile_seconds

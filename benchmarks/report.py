@@ -1,7 +1,6 @@
 """The benchmark page and its chart, made from the saved results."""
 
 import importlib
-import itertools
 import json
 from pathlib import Path
 
@@ -14,7 +13,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 SUITES = {
     "everyday": "Everyday calls",
     "dense": "Dense matrices",
-    "small": "Small blocks",
+    "filters": "A Kalman filter",
     "low_rank": "Low rank",
     "sparse": "Sparse precisions",
     "grids": "Grids, chains and Toeplitz matrices",
@@ -23,12 +22,11 @@ SUITES = {
 INTRODUCTION = """# Benchmarks
 
 `make bench` measures these figures and writes this page; `make bench SUITES=dense`
-runs one part. All work is in float64. Rivals run side by side, and their answers are
-checked against each other. Times are medians unless a section says otherwise, and leave
-out compilation, which has its own column. They are from a shared virtual machine, where
-ratios move by a fifth from run to run, and up to twofold for work that maps gigabytes.
-No figure is from a GPU. The parts that need PyTorch were run on JAX 0.10 only.
-The figures below were measured with schurx 0.1.0.
+runs one part. Work is in float64 unless a section says otherwise. Rivals run side by
+side, and their answers are checked against each other. PyTorch has an environment of
+its own. Times are medians and leave out compilation, which has its own column. They are
+from a shared virtual machine, where ratios move by a fifth from run to run, and up to
+twofold for a single cell or for work that maps gigabytes. No figure is from a GPU.
 
 ![Each figure against its target](images/benchmarks.png)
 """
@@ -66,26 +64,25 @@ def table(rows):
     return "\n".join(lines)
 
 
-def chart(rows_by_jax):
-    """One line for each target, with a marker for each release of JAX."""
-    figure = Figure(figsize=(10, 8.5), layout="constrained")
+def chart(rows):
+    """One line for each target."""
+    rows = [row for row in rows if row.target is not None]
+    figure = Figure(figsize=(10, 1 + len(rows) / 6), layout="constrained")
     axes = figure.subplots()
-    for (version, rows), marker in zip(rows_by_jax.items(), itertools.cycle("o^s")):
-        rows = [row for row in rows if row.target is not None]
-        names = [f"{r.work} ({r.peer or r.unit})".replace("`", "") for r in rows]
-        margins = [row.margin for row in rows]
-        colors = ["#2a7f62" if margin >= 1 else "#c8442f" for margin in margins]
-        axes.scatter(margins, names, c=colors, marker=marker, zorder=2)
-        axes.scatter([], [], c="gray", marker=marker, label=f"JAX {version}")
+    names = [f"{row.work} ({row.peer or row.unit})".replace("`", "") for row in rows]
+    margins = [row.margin for row in rows]
+    colors = ["#2a7f62" if margin >= 1 else "#c8442f" for margin in margins]
+    axes.scatter(margins, names, c=colors, zorder=2)
     axes.set(xscale="log", xlabel="Margin over the target (1 = just met)")
-    axes.set_xticks([0.5, 1, 2, 4, 8], ["½", "1", "2", "4", "8"])
+    axes.set_xticks(
+        [1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8], ["⅛", "¼", "½", "1", "2", "4", "8"]
+    )
     axes.minorticks_off()
     axes.tick_params(axis="y", labelsize=8)
     axes.margins(y=0.02)
     axes.invert_yaxis()
     axes.grid(axis="y", linewidth=0.3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="center right")
     figure.savefig(DOCS / "images" / "benchmarks.png", dpi=110)
 
 
@@ -110,27 +107,23 @@ def chart_of_cells(rows):
 
 
 def write_page():
-    sections, rows_by_jax, machines = [INTRODUCTION], {}, {}
+    sections, everything, machines = [INTRODUCTION], [], {}
     for name, title in SUITES.items():
+        path = RESULTS / f"{name}.json"
+        if not path.exists():
+            continue
+        record = json.loads(path.read_text())
+        rows = [Row(**row) for row in record["rows"]]
         method = importlib.import_module(f"{__package__}.{name}").__doc__.strip()
-        sections.append(f"## {title}\n\n{method}\n")
-        paths = sorted(RESULTS.glob(f"{name}-*.json"))
-        if not paths:
-            sections.append(
-                f"No figures are published: run `make bench SUITES={name}`.\n"
-            )
-        for path in paths:
-            record = json.loads(path.read_text())
-            machine, rows = record["machine"], [Row(**row) for row in record["rows"]]
-            rows_by_jax.setdefault(machine["jax"], []).extend(rows)
-            sections.append(f"With JAX {machine['jax']}:\n\n{table(rows)}\n")
-            if cells := [row for row in rows if row.cell is not None]:
-                chart_of_cells(cells)
-                sections.append("![Ratio against size](images/everyday.png)\n")
-                sections.append(f"The seed was {record['seed']}.\n")
-            setup = "; ".join(f"{key} {value}" for key, value in machine.items())
-            machines.setdefault(setup, []).append(f"`{name}`")
+        sections.append(f"## {title}\n\n{method}\n\n{table(rows)}\n")
+        if cells := [row for row in rows if row.cell is not None]:
+            chart_of_cells(cells)
+            sections.append("![Ratio against size](images/everyday.png)\n")
+            sections.append(f"The seed was {record['seed']}.\n")
+        everything += rows
+        setup = "; ".join(f"{key} {value}" for key, value in record["machine"].items())
+        machines.setdefault(setup, []).append(f"`{name}`")
     sections.append("## Hardware and versions\n")
     sections += [f"{', '.join(names)}: {setup}.\n" for setup, names in machines.items()]
     (DOCS / "benchmarks.md").write_text("\n".join(sections))
-    chart(rows_by_jax)
+    chart(everything)

@@ -7,6 +7,8 @@ import lineax as lx
 import numpy as np
 import pytest
 
+from schurx._numerics import one_kernel
+
 
 def spd(n, seed=0):
     root = np.random.default_rng(seed).normal(size=(n, n))
@@ -63,6 +65,9 @@ def equations(jaxpr):
         yield equation
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from equations(inner)
+        if isinstance(equation.params.get("manner"), one_kernel._InALoop):
+            arrays = [x.aval for x in equation.invars[1 : 1 + equation.params["count"]]]
+            yield from equations(jax.make_jaxpr(equation.params["function"])(arrays))
 
 
 def largest_array(function, *args):

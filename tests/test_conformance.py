@@ -10,7 +10,7 @@ from tiers import sampled
 
 import schurx as sx
 from schurx import testing
-from schurx._numerics import deferred, effort
+from schurx._numerics import effort, fallback
 from schurx.testing import OPERATIONS, TRANSFORMATIONS, check_operator
 
 # How many operations in every ten each way of running takes: the dearer, the fewer.
@@ -40,8 +40,8 @@ def deal():
 HANDS = deal()
 
 
-def without_the_fallback(needed, *operands, function, count):
-    return [jnp.where(needed, jnp.nan, x).astype(x.dtype) for x in operands[count:]]
+def without_the_fallback(manner, needed, compute, arrays, like):
+    return [jnp.where(needed, jnp.nan, x).astype(x.dtype) for x in like]
 
 
 @pytest.mark.parametrize(("name", "way"), sampled(list(HANDS), 16))
@@ -66,7 +66,7 @@ def test_conforms(name, way, monkeypatch):
     try:
         with monkeypatch.context() as patch:
             if way != "eager":
-                patch.setattr(deferred, "_run", without_the_fallback)
+                patch.setattr(fallback._InFloat64, "run", without_the_fallback)
             check()
     except AssertionError:
         check()

@@ -87,13 +87,13 @@ def test_a_product_can_be_transposed():
     "name", ["observe", "impute", "low_rank_conditional", "sample"]
 )
 def test_healthy_input_needs_no_second_attempt(name, monkeypatch):
-    efforts, attempt = [], checked._one_attempt
+    efforts, attempt = [], checked._program
 
-    def watched(plan, arrays):
+    def watched(plan, shapes):
         efforts.append(plan.effort)
-        return attempt(plan, arrays)
+        return attempt(plan, shapes)
 
-    monkeypatch.setattr(checked, "_one_attempt", watched)
+    monkeypatch.setattr(checked, "_program", watched)
     workload = workloads.WORKLOADS[name](140)
     arrays = [np.float32(x) for x in workloads.draw(workload, np.random.default_rng(0))]
     ours, plain = (program(*arrays) for program in workload.programs.values())

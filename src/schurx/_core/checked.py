@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -93,13 +93,17 @@ class _Layout(NamedTuple):
         """Zeros stand for a stored factor that this attempt could not keep."""
         leaves = jax.tree.leaves_with_path(result)
         found = {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+        wanted = [leaf for leaf in self.leaves if isinstance(leaf, _Computed)]
+        for *_, place in self.factors:
+            stored = cast(_Computed, self.leaves[place]).path.removesuffix("checksums")
+            own = [leaf for leaf in wanted if leaf.path.startswith(stored)]
+            if any(np.shape(found.get(leaf.path, [])) != leaf.shape for leaf in own):
+                found = {at: x for at, x in found.items() if not at.startswith(stored)}
         return [
             jnp.asarray(found[path], dtype)
             if path in found
             else jnp.zeros(shape, dtype)
-            for path, shape, dtype in (
-                leaf for leaf in self.leaves if isinstance(leaf, _Computed)
-            )
+            for path, shape, dtype in wanted
         ]
 
     def result(self, computed: Arrays, arrays: Arrays) -> Any:

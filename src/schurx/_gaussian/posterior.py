@@ -43,8 +43,12 @@ def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
         valid = jnp.asarray(valid * guard_of(weights), prior.dtype)
         blank = jnp.zeros_like(evidence.residual)
         model = evidence.replace(residual=blank, size=blank)
-        portable = not (form.innovation._keeps_digits() or isinstance(prior, Inverse))
-        stored = Stored.of(form.factor, _source(prior, model), portable)
+        stored = None
+        if effort.assumes() or not sizes.is_tiny(len(blank)) or effort.is_careful():
+            portable = not (
+                form.innovation._keeps_digits() or isinstance(prior, Inverse)
+            )
+            stored = Stored.of(form.factor, _source(prior, model), portable)
         cov = Posterior(prior, model, Rows(prior.shape[0]), valid, stored)
         return valid * (start + shift[:, 0]), cov
 
@@ -124,7 +128,7 @@ class Posterior(Operator):
     kept: Rows
     valid: Scalar
     innovation: Stored | None
-    """The factor of S, unless the attempt that made it could not keep it."""
+    """The factor of S, unless that is as quick to make again."""
     complete: bool = eqx.field(static=True, default=True)
     """Whether `kept` leaves out only variables that were read exactly."""
     _plain = True

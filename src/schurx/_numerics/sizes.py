@@ -94,7 +94,7 @@ def rounded_up(count: int) -> int:
 
 def padded_readings(count: int, variables: int) -> int:
     """How many rows an eager update works on, or -1 where padding would cost more."""
-    rows = 8 if count <= 8 else rounded_up(count)
+    rows = next((size for size in (16, 64, 128) if count <= size), rounded_up(count))
     if not 0 < count <= 1024:
         return -1
     return rows if count > variables else min(rows, variables)
