@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics import dense, roundoff, sizes
+from .._numerics import dense, effort, roundoff, sizes
 from .._numerics.batching import map_chunks, proven_or
 from . import general, rules
 from .factor import Columns, Factor, Need, Scalar, ScaledFactor, Vector
@@ -299,11 +299,20 @@ class Congruence(Operator):
             self.transform, lambda rows, _: jnp.sum(rows**2 * weights, 1), self.shape[0]
         )
 
+    def cross(self) -> Float[Array, "n m"]:
+        """`cov transformᵀ`, made once in a call, and so differentiated once."""
+        parts = self.cov, self.transform
+        return effort.once(
+            parts, lambda: self.cov.matmul(general.densified(self.transform).T)
+        )
+
     def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         inner = Rows(self.cov.shape[0])
 
         def chunk(index: Array) -> Array:
             some = columns if len(index) == len(columns) else Rows(columns.size, index)
+            if some.index is None:
+                return rows.take(self.transform.matmul(self.cross())).T
             pushed = self.cov.matmul(self.transform.block(some, inner).T)
             return rows.take(self.transform.matmul(pushed)).T
 

@@ -30,10 +30,14 @@ class CapacitanceFactor(WoodburyFactor):
         rest, own = base.factor(Need.DEFINITE), base.diagonal()
         matrix = capacitance.matrix(own, U)
         size = dense.diagonal(matrix)
+        signal = lax.stop_gradient(jnp.sum(capacitance.whitened(own, U) ** 2, axis=1))
+        strongest = jnp.max(signal)
         inner = CholeskyFactor.of(
-            matrix, size * _loss(own, U, size), Need.DEFINITE, True
+            matrix, size * _loss(strongest, size), Need.DEFINITE, True
         )
-        valid = inner.valid * unless_cancelled(own, jnp.sum(U**2, 1), refinable=True)
+        valid = inner.valid * unless_cancelled(
+            jnp.ones_like(strongest), strongest, refinable=True
+        )
         # Second derivatives through the root of a negligible weight would cancel.
         valid *= unless_cancelled(
             size - 1, roundoff.is_differentiated(d), refinable=True
@@ -55,16 +59,19 @@ class CapacitanceFactor(WoodburyFactor):
     def inv_quad(self, rhs: Columns) -> Float[Array, " k"]:
         return capacitance.inv_quad(self.base.diagonal(), self.U, self.frozen, rhs)
 
+    def split(self, rhs: Columns) -> tuple[Columns, Columns]:
+        x, c = capacitance.split(self.base.diagonal(), self.U, self.frozen, rhs)
+        return x, dense.matmul(self.basis, c)
+
     def graded_posterior(self) -> tuple[Core, Core]:
         return self.basis, self.posterior_core()
 
 
-def _loss(own: Vector, U: Columns, size: Vector) -> Scalar:
+def _loss(strongest: Scalar, size: Vector) -> Scalar:
     """How much the capacitance's rounding is magnified in a row that it rests on.
 
     That is at most the row's ratio of signal to noise, and nil if no row counts much.
     """
-    terms = lax.stop_gradient(U**2 / own[:, None])
-    leverage = jnp.max(jnp.sum(terms / size, axis=1))
-    least = roundoff.margin(U.dtype, len(size))
-    return jnp.clip(2 * leverage / least, 1, 1 + jnp.max(jnp.sum(terms, axis=1)))
+    leverage = strongest / jnp.min(lax.stop_gradient(size))
+    least = roundoff.margin(size.dtype, len(size))
+    return jnp.clip(2 * leverage / least, 1, 1 + strongest)

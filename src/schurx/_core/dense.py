@@ -123,11 +123,8 @@ class Dense(Operator):
 
 
 def _entries(matrix: Array, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
-    if (
-        rows.index is None
-        or columns.index is None
-        or not sizes.is_small(max(matrix.shape))
-    ):
+    """In one pass, where picking rows first would copy each of them whole."""
+    if rows.index is None or columns.index is None or matrix.size >= 2**31:
         return columns.take(rows.take(matrix), axis=1)
     places = rows.index[:, None] * matrix.shape[1] + columns.index
     block = Rows(matrix.size, places.ravel()).take(matrix.ravel()).reshape(places.shape)

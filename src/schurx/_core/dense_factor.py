@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics import cholesky, dense, lu, roundoff, sizes
+from .._numerics import cholesky, dense, effort, lu, roundoff, sizes
 from .._numerics.lapack import Square
 from .factor import Columns, Factor, Need, RegularisedFactor, Scalar, Vector, regularise
 from .refusal import NOT_SYMMETRIC, SINGULAR, require
@@ -34,7 +34,9 @@ class CholeskyFactor(RegularisedFactor):
             return level * (size + jnp.where(last, roundoff.noise_floor(given), 0))
 
         def attempt(level: Scalar) -> tuple[Square, Array]:
-            lower = dense.cholesky(dense.add_diagonal(fixed, jitter(level)))
+            laddered = isinstance(level, jax.Array)
+            shifted = dense.add_diagonal(fixed, jitter(level)) if laddered else fixed
+            lower = dense.cholesky(shifted)
             # Jitter has no scale to go by when the whole diagonal is zero.
             scaled = jnp.any(given > 0) | (level <= 8 * roundoff.epsilon(dtype))
             return lower, scaled & cholesky.is_definite(lower, rounded, least)
@@ -74,8 +76,10 @@ class CholeskyFactor(RegularisedFactor):
 
         R is `matrix L⁻ᵀ`, whose columns stay in the range of a singular matrix.
         """
-        spill = dense.solve_lower(self.lower, white, transpose=True)
-        colored = dense.matmul(self.lower, white) - self.jitter[:, None] * spill
+        colored = cholesky.colored(self.matrix, self.frozen, white)
+        if not effort.assumes(self.jitter == 0):
+            spill = dense.solve_lower(self.lower, white, transpose=True)
+            colored -= self.jitter[:, None] * spill
         return self.valid * (dense.diagonal(self.matrix) > 0)[:, None] * colored
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:

@@ -9,6 +9,7 @@ from typing import TypeVar, overload
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
@@ -128,14 +129,15 @@ def regularise(
     """Factorise with the jitter that `need` allows: the factor, the level and a guard.
 
     `attempt(level)` factorises with that share of each variance added, and says whether
-    the result is definite. Its round-off is that of `norm` variances.
+    the result is definite. Its round-off is that of `norm` variances. A level that is
+    known to be zero is a NumPy scalar.
     """
     hasty = (
         need.allows_jitter and effort.assumes() and not effort.reached(Effort.CAREFUL)
     )
     if hasty or not need.allows_jitter or effort.is_provisional(dtype):
         level = jnp.zeros((), dtype)
-        frozen, found = attempt(level)
+        frozen, found = attempt(np.zeros((), dtype))  # type: ignore[arg-type]
     else:
         first = 8 * roundoff.epsilon(dtype) * jnp.asarray(norm, dtype)
         if need is Need.CORRECTABLE:

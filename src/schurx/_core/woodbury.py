@@ -125,8 +125,12 @@ class WoodburyFactor(RegularisedFactor):
         own = 0 if self.pivots is not None else self.rest.logdet()
         return self.valid * (self.log_determinant + own)
 
+    def _pull(self, x: Columns) -> Array:
+        """`Uᵀ x`, in the order that reads U as it is stored."""
+        return matmul(x.T, self.U).T
+
     def _eliminate(self, top: Columns, bottom: Array) -> tuple[Columns, Array]:
-        pulled = matmul(self.core, matmul(self.U.T, self.rest.solve(top)))
+        pulled = matmul(self.core, self._pull(self.rest.solve(top)))
         c = matmul(self.shrink, pulled + bottom)
         if self.pivots is None:
             return self.rest.solve(top - matmul(self.U, c)), c
@@ -140,12 +144,12 @@ class WoodburyFactor(RegularisedFactor):
         x, c = self._eliminate(rhs, jnp.zeros((), rhs.dtype))
         # Refining the two-block system recovers what cancelled in `b − U c`.
         top = (rhs - matmul(self.U, c)) - self.base.matmul(x)
-        dx, dc = self._eliminate(top, matmul(self.core, matmul(self.U.T, x)) - c)
+        dx, dc = self._eliminate(top, matmul(self.core, self._pull(x)) - c)
         return self.valid * (x + dx), self.valid * (c + dc)
 
     def solve(self, rhs: Columns) -> Columns:
         def product(x: Columns) -> Columns:
-            coefficients = matmul(self.core, matmul(self.U.T, x))
+            coefficients = matmul(self.core, self._pull(x))
             return self.base.matmul(x) + matmul(self.U, coefficients)
 
         def solve(b: Columns) -> Columns:

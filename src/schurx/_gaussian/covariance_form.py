@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._core import rules
 from .._core.algebra import Congruence, add, congruence
 from .._core.dense import Dense, is_dense
-from .._core.factor import Columns, Factor, Vector
-from .._core.general import clip_variance, densified, is_refinable
+from .._core.factor import Columns, Factor, Vector, frozen, implicit_solve
+from .._core.general import clip_variance, is_refinable
 from .._core.operator import Operator
 from .._core.refusal import Guard, require, unless_cancelled
 from .._core.restriction import masked, submatrix
@@ -116,7 +116,7 @@ class CovarianceForm:
         if rows is not None:
             return self.mask.take(self.prior.block(rows.listed(), variables))
         if self.design.shape[0] < len(variables):
-            pulled = self.prior.matmul(densified(self.design).T)
+            pulled = Congruence(self.design, self.prior).cross()
             return self.mask.take(variables.take(pulled).T)
         return self._read(self.prior.block(Rows(variables.size), variables))
 
@@ -140,7 +140,12 @@ class CovarianceForm:
 
     def shift(self, data: Data) -> tuple[Columns, Data]:
         """The posterior mean for this data, and the weights `S⁻¹ data`."""
-        weights = self.factor.solve(data)
+        if isinstance(self.design, Dense) and effort.assumes():
+            # A gradient then passes through products with vectors, and not through S.
+            solve = frozen(self.factor).solve
+            weights = implicit_solve(self.innovation.matmul, solve, data)
+        else:
+            weights = self.factor.solve(data)
         return self._either(
             self._push(weights), data - self._noise_times(weights)
         ), weights

@@ -54,6 +54,22 @@ def _factor_jvp(primals: tuple, tangents: tuple) -> tuple:
     return lower, dense.cholesky_tangent(lower, tangents[0])
 
 
+@jax.custom_jvp
+def colored(
+    matrix: Square, lower: Square, white: Float[Array, "n k"]
+) -> Float[Array, "n k"]:
+    """`L white`, in the order that reads L as LAPACK stores it."""
+    return dense.matmul(white.T, lower.T).T
+
+
+@colored.defjvp
+def _colored_jvp(primals: tuple, tangents: tuple) -> tuple:
+    (matrix, lower, white), (d_matrix, _, d_white) = primals, tangents
+    live = factor(matrix, lower)
+    moved = dense.matmul(dense.relative_tangent(live, d_matrix), white) + d_white
+    return colored(*primals), dense.matmul(moved.T, live.T).T
+
+
 def solve(
     matrix: Square, lower: Square, rhs: Float[Array, "n k"]
 ) -> Float[Array, "n k"]:

@@ -21,9 +21,12 @@ SMALL = 8
 LARGE = 256
 
 
-def _products_beat_lapack() -> bool:
+def _products_beat_lapack(n: int, least: int) -> bool:
     """On a CPU, large LAPACK calls run at about half the speed of XLA's products."""
-    return jax.default_backend() == "cpu"
+    attempt = effort.current()
+    if attempt and attempt.plain and effort.is_careful():
+        least *= 4  # It seldom runs, and is always compiled.
+    return n > least and jax.default_backend() == "cpu"
 
 
 def _is_unrolled(n: int) -> bool:
@@ -94,17 +97,22 @@ def _cholesky_by_lapack(a: Square) -> Square:
     n = len(a)
     if loops.in_one_kernel.value:
         return loops.cholesky(a)
-    if n <= 2 * LARGE or not _products_beat_lapack():
+    if not _products_beat_lapack(n, 2 * LARGE):
         return lapack.cholesky(a)
-    # Left-looking elimination, which writes each panel of columns once.
-    lower, width = blank(a.shape, jnp.zeros((), a.dtype)), max(LARGE, -(-n // 8))
+    # Left-looking elimination, which writes each panel once, in LAPACK's layout.
+    upper, width = blank(a.shape, jnp.zeros((), a.dtype)), _panel_width(n)
     for j in range(0, n, width):
-        done = lower[j:, :j]
-        panel = a[j:, j : j + width] - matmul(done, done[:width].T)
-        pivot = cholesky(panel[:width])
-        panel = jnp.concatenate([pivot, _solve_rows(pivot, panel[width:], False)])
-        lower = lax.dynamic_update_slice(lower, panel, (j, j))
-    return lower
+        done = upper[:j, j:]
+        panel = a[j : j + width, j:] - matmul(done[:, :width].T, done)
+        pivot = lapack.cholesky(panel[:, :width])
+        rest = _solve_rows(pivot, panel[:, width:].T, False, LARGE).T
+        upper = lax.dynamic_update_slice(upper, jnp.hstack([pivot.T, rest]), (j, j))
+    return upper.T
+
+
+def _panel_width(n: int) -> int:
+    """At most eight panels, since each adds to the time to compile."""
+    return max(LARGE // 2, -(-n // 8))
 
 
 @_cholesky_by_lapack.defjvp
@@ -114,10 +122,14 @@ def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Square, Square]:
 
 
 def cholesky_tangent(lower: Square, change: Square) -> Square:
-    """`dL = L Φ(L⁻¹ dA L⁻ᵀ)`, where Φ keeps the lower half of a symmetric matrix."""
+    return matmul(lower, relative_tangent(lower, change))
+
+
+def relative_tangent(lower: Square, change: Square) -> Square:
+    """`L⁻¹ dL = Φ(L⁻¹ dA L⁻ᵀ)`, where Φ keeps the lower half of a symmetric matrix."""
     whitened = solve_lower(lower, solve_lower(lower, symmetrize(change)).T)
     half = add_diagonal(jnp.tri(len(lower), dtype=lower.dtype), -0.5)
-    return matmul(lower, half * whitened)
+    return half * whitened
 
 
 def solve_lower(
@@ -139,30 +151,32 @@ def solve_lower(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _solve_by_lapack(lower: Square, rhs: Array, transpose: bool) -> Array:
+    leaf = max(_panel_width(len(lower)), 3 * LARGE // 4)
     return lax.custom_linear_solve(
         lambda x: matmul(jnp.triu(lower.T) if transpose else jnp.tril(lower), x),
         rhs,
-        lambda _, b: _solve_rows(lower, b.T, transpose).T,
-        lambda _, b: _solve_rows(lower, b.T, not transpose).T,
+        lambda _, b: _solve_rows(lower, b.T, transpose, leaf).T,
+        lambda _, b: _solve_rows(lower, b.T, not transpose, leaf).T,
     )
 
 
 def _solve_rows(
-    lower: Square, rows: Float[Array, "k n"], transpose: bool
+    lower: Square, rows: Float[Array, "k n"], transpose: bool, leaf: int
 ) -> Float[Array, "k n"]:
     """The transposed system, by halves where that turns most work into products."""
     if loops.in_one_kernel.value:
         return loops.solve_rows(lower, rows, transpose)
-    if min(rows.shape) <= LARGE or not _products_beat_lapack():
+    if len(rows) <= LARGE // 2 or not _products_beat_lapack(len(lower), leaf):
         return lapack.solve_rows(lower, rows, transpose)
     h = len(lower) // 2
     top, corner, bottom = lower[:h, :h], lower[h:, :h], lower[h:, h:]
+    solve = functools.partial(_solve_rows, transpose=transpose, leaf=leaf)
     if transpose:
-        right = _solve_rows(bottom, rows[:, h:], transpose)
-        left = _solve_rows(top, rows[:, :h] - matmul(right, corner), transpose)
+        right = solve(bottom, rows[:, h:])
+        left = solve(top, rows[:, :h] - matmul(right, corner))
     else:
-        left = _solve_rows(top, rows[:, :h], transpose)
-        right = _solve_rows(bottom, rows[:, h:] - matmul(left, corner.T), transpose)
+        left = solve(top, rows[:, :h])
+        right = solve(bottom, rows[:, h:] - matmul(left, corner.T))
     return jnp.concatenate([left, right], axis=1)
 
 
