@@ -16,7 +16,6 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from .._numerics import effort, roundoff
 from .._numerics.batching import map_chunks, proven_or
 from .._numerics.dense import matmul, symmetrize
-from .._numerics.effort import Effort
 from .._numerics.regularise import exceeds, least_jitter
 from .module import Module
 from .refusal import NOT_SEMIDEFINITE, SINGULAR, Guard, require
@@ -132,10 +131,7 @@ def regularise(
     the result is definite. Its round-off is that of `norm` variances. A level that is
     known to be zero is a NumPy scalar.
     """
-    hasty = (
-        need.allows_jitter and effort.assumes() and not effort.reached(Effort.CAREFUL)
-    )
-    if hasty or not need.allows_jitter or effort.is_provisional(dtype):
+    if not need.allows_jitter or effort.hurries() or effort.is_provisional(dtype):
         level = jnp.zeros((), dtype)
         frozen, found = attempt(np.zeros((), dtype))  # type: ignore[arg-type]
     else:

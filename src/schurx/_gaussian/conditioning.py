@@ -35,7 +35,7 @@ from .._core.operator import Operator
 from .._core.refusal import Guard, guard_of, require, require_finite, unless_cancelled
 from .._core.restriction import principal, submatrix
 from .._core.rows import Rows
-from .._numerics import dense, roundoff, sizes
+from .._numerics import dense, effort, roundoff, sizes
 from .._numerics.batching import map_chunks
 from .evidence import guarded_update
 from .model import Model
@@ -231,15 +231,19 @@ def conditional_variance(
 def _conditional_variance(
     base: Vector, weights: Operator, cov: Operator | None, cross: Operator | None
 ) -> Vector:
+    def clipped(variances: Vector, magnitude: Vector) -> Vector:
+        hasty = effort.hurries() and effort.assumes(variances >= 0)
+        return variances if hasty else clip_variance(variances, magnitude)
+
     rows = densified(weights)
     magnitude = roundoff.magnitude_of(base)
-    total = clip_variance(base, magnitude)
+    total = clipped(base, magnitude)
     if cov is not None:
-        added = jnp.sum(rows * cov.matmul(rows.T).T, axis=1)
+        added = dense.column_sums(rows.T * cov.matmul(rows.T))
         terms = jnp.sum(rows**2 * cov.magnitude(), axis=1)
         valid = verified(cov, Need.SYMMETRIC) * verified_variances(cov)
         total, magnitude = (
-            total + valid * clip_variance(added, terms),
+            total + valid * clipped(added, terms),
             magnitude + terms,
         )
     if cross is not None:
@@ -248,4 +252,4 @@ def _conditional_variance(
             total - removed.sum(axis=1),
             magnitude + jnp.abs(removed).sum(1),
         )
-    return clip_variance(total, magnitude)
+    return clipped(total, magnitude)

@@ -109,6 +109,11 @@ def assumes(condition: ArrayLike = True) -> bool:
     return True
 
 
+def hurries() -> bool:
+    """`assumes()`, for code that gains enough by haste to pay for a second program."""
+    return assumes() and not reached(Effort.CAREFUL)
+
+
 def trust(*checksums: jax.Array) -> None:
     """Note that the factors with these checksums are current, and need no test."""
     _record().trusted.extend(checksums)
