@@ -66,7 +66,7 @@ def test_conforms(name, way, monkeypatch):
     try:
         with monkeypatch.context() as patch:
             if way != "eager":
-                patch.setattr(fallback._InFloat64, "run", without_the_fallback)
+                patch.setattr(fallback.InFloat64, "run", without_the_fallback)
             check()
     except AssertionError:
         check()

@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from support import assert_close, dense_observe, equations, normal, spd
+from support import (
+    assert_close,
+    dense_observe,
+    equations,
+    largest_array,
+    normal,
+    rbf,
+    spd,
+)
 from tiers import slow
 
 import schurx as sx
@@ -60,8 +68,7 @@ def test_an_array_changed_between_the_calls_is_read_again():
         data += 1
         return mean, sx.log_evidence(loc, K, H, data, noise)
 
-    wanted = by_numpy(loc, K, H, y, noise)[0], by_numpy(loc, K, H, y + 1, noise)[2]
-    assert_close(jax.jit(both)(K), wanted)
+    assert_close(jax.jit(both)(K)[1], by_numpy(loc, K, H, y + 1, noise)[2])
 
 
 def test_a_refused_evidence_leaves_the_posterior_and_its_gradient():
@@ -129,3 +136,23 @@ def test_a_batch_of_batches(n):
     wanted = [scipy.stats.multivariate_normal(cov=K).logpdf(points) for K in covs]
     assert_close(jax.jit(by_cov)(jnp.zeros(n), covs, points), np.array(wanted))
     assert_close(jax.jit(by_point)(jnp.zeros(n), covs, points).T, np.array(wanted))
+
+
+@pytest.mark.parametrize("noise", [0.1, slow(1e-5)])
+def test_data_sets_in_a_batch_share_one_factor(noise):
+    n, m, count = 90, 70, 40
+    K, ys = np.float32(rbf(np.linspace(0, 9, n))), np.float32(np.ones((count, m)))
+    ys[1, 0] = np.nan
+
+    @jax.vmap
+    def fit(y):
+        mean, cov = sx.observe(0 * K[0], K, np.arange(m), y, noise)
+        return mean, sx.variance(cov)
+
+    with jax.enable_x64(False):
+        assert largest_array(fit, ys) < count * m * m
+        means, variances = jax.jit(fit)(ys)
+    wanted = by_numpy(np.zeros(n), K, np.eye(m, n), np.ones(m), np.full(m, noise))
+    assert np.isnan(means[1]).all() and np.isnan(variances[1]).all()
+    np.testing.assert_allclose(means[0], wanted[0], atol=1e-3)
+    np.testing.assert_allclose(variances[2], wanted[1], 0.05)

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -23,9 +23,10 @@ from .._numerics import effort, sizes
 from .._numerics.batching import all_hold
 from .._numerics.deferred import Arrays
 from .._numerics.effort import Attempt, Effort
-from .._numerics.fallback import or_else
+from .._numerics.fallback import InFloat64, or_else
 from .._numerics.one_kernel import as_one_kernel
 from . import provenance
+from .layout import Layout
 from .refusal import diagnose, is_diagnosing, is_traced
 
 P = ParamSpec("P")
@@ -48,78 +49,6 @@ class _Call(NamedTuple):
         return jax.tree.unflatten(self.structure, leaves)
 
 
-class _Computed(NamedTuple):
-    path: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-
-class _Given(NamedTuple):
-    """An argument that a lazy result holds as it is, and that is never copied."""
-
-    position: int
-
-
-class _Layout(NamedTuple):
-    """The form of the quick attempt's result, which every later one must take."""
-
-    structure: Any
-    leaves: tuple[Hashable, ...]
-    factors: tuple[tuple[int, int, int], ...]
-    """For each new stored factor: its operator's span of leaves, and its checksums."""
-
-    @classmethod
-    def of(cls, result: Any, arrays: Arrays) -> "_Layout":
-        given = {id(array): _Given(i) for i, array in enumerate(arrays)}
-
-        def describe(path: Any, leaf: Any) -> Hashable:
-            if not eqx.is_array(leaf):
-                return leaf
-            computed = _Computed(jax.tree_util.keystr(path), leaf.shape, leaf.dtype)
-            return given.get(id(leaf), computed)
-
-        leaves, structure = jax.tree.flatten_with_path(result)
-        factors = []
-        for place, (path, leaf) in enumerate(leaves):
-            if effort.is_trusted(leaf) and id(leaf) not in given:
-                owner = path[:-2]
-                span = [
-                    i for i, (to, _) in enumerate(leaves) if to[: len(owner)] == owner
-                ]
-                factors.append((span[0], span[-1] + 1, place))
-        return cls(structure, tuple(describe(*pair) for pair in leaves), tuple(factors))
-
-    def computed(self, result: Any) -> Arrays:
-        """Zeros stand for a stored factor that this attempt could not keep."""
-        leaves = jax.tree.leaves_with_path(result)
-        found = {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
-        wanted = [leaf for leaf in self.leaves if isinstance(leaf, _Computed)]
-        for *_, place in self.factors:
-            stored = cast(_Computed, self.leaves[place]).path.removesuffix("checksums")
-            own = [leaf for leaf in wanted if leaf.path.startswith(stored)]
-            if any(np.shape(found.get(leaf.path, [])) != leaf.shape for leaf in own):
-                found = {at: x for at, x in found.items() if not at.startswith(stored)}
-        return [
-            jnp.asarray(found[path], dtype)
-            if path in found
-            else jnp.zeros(shape, dtype)
-            for path, shape, dtype in wanted
-        ]
-
-    def result(self, computed: Arrays, arrays: Arrays) -> Any:
-        rest = iter(computed)
-
-        def value(leaf: Hashable) -> Any:
-            if isinstance(leaf, _Computed):
-                return next(rest)
-            return arrays[leaf.position] if isinstance(leaf, _Given) else leaf
-
-        leaves = list(map(value, self.leaves))
-        for start, stop, place in self.factors:
-            provenance.remember(leaves[start:stop], place - start)
-        return jax.tree.unflatten(self.structure, leaves)
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Plan:
@@ -127,7 +56,7 @@ class _Plan:
 
     call: _Call
     effort: Effort | None
-    layout: _Layout | None = None
+    layout: Layout | None = None
     hasty: bool = False
     wanted: bool = True
     """False if only the haste of the attempt before it calls for it."""
@@ -154,6 +83,14 @@ def _matrices(arguments: Any, arrays: Arrays) -> tuple[int, ...]:
     parts = jax.tree.leaves(arguments, lambda node: isinstance(node, eqx.Module))
     held = jax.tree.leaves([part for part in parts if isinstance(part, eqx.Module)])
     return tuple(i for i, x in enumerate(arrays) if any(x is each for each in held))
+
+
+def _side(plan: _Plan, arrays: Arrays) -> float:
+    """The longest side of a plain call on a CPU. Other calls count as infinite."""
+    read = [x for i, x in enumerate(arrays) if i not in plan.call.untouched]
+    return (
+        sizes.longest_side(read) if is_plain(plan.call.arguments(arrays)) else math.inf
+    )
 
 
 def _unfolded(array: Array) -> Array:
@@ -189,10 +126,13 @@ def _attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
                 is_leaf=_is_operator,
             )
         result = plan.call.function(*args, **kwargs)
-        layout = plan.layout or _Layout.of(result, arrays)
+        layout = plan.layout or Layout.of(result, arrays)
     computed = layout.computed(result)
     then = min(record.efforts(), default=None)
-    following = _Plan(plan.call, then, layout, wanted=bool(record.requests))
+    wanted = bool(record.requests) or (
+        record.hurried and sizes.is_tiny(_side(plan, arrays))
+    )
+    following = _Plan(plan.call, then, layout, wanted=wanted)
     return computed, _has_failed(result, computed, record.assumptions or []), following
 
 
@@ -212,10 +152,8 @@ def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
     if following.effort is not None and not following.wanted:
         # Haste is not worth a second copy of the program.
         return _all_attempts(dataclasses.replace(plan, hasty=False), arrays)
-    given = plan.call.arguments(arrays)
-    read = [x for i, x in enumerate(arrays) if i not in plan.call.untouched]
-    side = sizes.longest_side(read) if is_plain(given) else math.inf
-    matrices = _matrices(given, arrays) if is_plain(given) else ()
+    side = _side(plan, arrays)
+    matrices = _matrices(plan.call.arguments(arrays), arrays)
 
     def plainly(arrays: Arrays) -> Arrays:
         return jax.tree.leaves(_one_attempt(plan, list(arrays)))
@@ -233,7 +171,10 @@ def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
 
     if following.effort is None:
         return attempt(arrays)[0], following
-    return or_else(attempt, following, arrays, matrices), following
+    assert following.layout is not None
+    factors = tuple(itertools.chain(*following.layout.stored()))
+    manner = InFloat64(matrices, factors, one_by_one=side < math.inf)
+    return or_else(attempt, following, manner, arrays), following
 
 
 def _attempts_in_turn(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:

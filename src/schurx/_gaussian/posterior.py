@@ -44,7 +44,9 @@ def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
         blank = jnp.zeros_like(evidence.residual)
         model = evidence.replace(residual=blank, size=blank)
         stored = None
-        if effort.assumes() or not sizes.is_tiny(len(blank)) or effort.is_careful():
+        # Forming S through a matrix is the dear part of a small filter's step.
+        mapped = isinstance(evidence.design, Dense) and sizes.is_tiny(len(shift))
+        if not sizes.is_tiny(len(blank)) or (mapped and effort.assumes()):
             portable = not (
                 form.innovation._keeps_digits() or isinstance(prior, Inverse)
             )

@@ -1,4 +1,4 @@
-"""Control over how work is grouped: chunks and rare branches."""
+"""Control over how work is grouped: chunks, slices of a batch and rare branches."""
 
 import functools
 import itertools
@@ -19,6 +19,7 @@ from .sharding import on_each_device
 T = TypeVar("T")
 
 CHUNK_ENTRIES = 2**24
+# XLA makes one kernel of a loop only if the arrays that it walks through are small.
 _KERNEL_BYTES = 2**17
 
 
@@ -87,7 +88,7 @@ def members_within(
 
 
 def in_turn(function: Callable, batched: Sequence[bool], *arrays: Array) -> Any:
-    """`vmap` as a loop. XLA makes one kernel of it only for a slice that is small."""
+    """`vmap` over the first axis of the `batched` arrays, as a loop."""
     most = members_within(_KERNEL_BYTES, batched, arrays)
     loop = functools.partial(_mapped, function, batched)
     return in_slices(loop, batched, most if most > 8 else sys.maxsize, *arrays)

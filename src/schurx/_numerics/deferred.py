@@ -36,21 +36,26 @@ class Manner(abc.ABC):
     def run(
         self,
         needed: Array,
-        compute: Callable[[Arrays], Arrays],
+        compute: Function,
         arrays: Arrays,
         like: Arrays,
     ) -> Arrays:
         """The control flow that it becomes."""
 
     @abc.abstractmethod
-    def batch(self, batch: "Batch") -> Arrays:
-        """The results for every member."""
+    def batch(self, batch: "Batch") -> tuple[Arrays, Sequence[int]]:
+        """The results for every member, and the places of any that all share."""
+
+    def for_slopes(self) -> "Manner":
+        """The manner of its derivatives, which have other results."""
+        return self
 
 
 class Batch(NamedTuple):
     operands: Arrays
     batched: list[bool]
-    like: Arrays
+    count: int
+    """How many of the operands are the function's arguments."""
     shared: bool
     """Whether its members have their matrices in common."""
     alone: Callable[..., Arrays]
@@ -158,7 +163,7 @@ def _jvp(
     results = deferred(values, manner, needed, arrays, like)
     usual = [ad.instantiate_zeros(x) for x in at(tangents[1 + count :], floats)]
     moved = deferred(
-        slopes, manner, needed, [*arrays, *at(tangents[1:], places)], usual
+        slopes, manner.for_slopes(), needed, [*arrays, *at(tangents[1:], places)], usual
     )
     still = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     return results, put(still, floats, moved)
@@ -184,7 +189,9 @@ def _transpose(
         )(list(known[len(fixed) :]))
 
     known = [*at(operands, fixed), *at(cotangents, given)]
-    results = deferred(pull_back, manner, needed, known, zeros) if linear else []
+    results = (
+        deferred(pull_back, manner.for_slopes(), needed, known, zeros) if linear else []
+    )
     usual = [
         jnp.where(needed, 0, cotangents[i])
         if ad.is_undefined_primal(x) and i in given
@@ -202,11 +209,6 @@ def _batch(
         x if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)
     ]
-    size = len(operands[batched.index(True)])
-    stacks = [
-        x if flag else jnp.broadcast_to(x, (size, *jnp.shape(x)))
-        for x, flag in zip(operands[1 + count :], batched[1 + count :], strict=True)
-    ]
 
     def one(needed: Array, *operands: Array) -> Arrays:
         like = operands[count:]
@@ -218,8 +220,9 @@ def _batch(
         _deferred_p.bind, function=function, manner=manner, count=count
     )
     together = jax.vmap(one, tuple(0 if flag else None for flag in batched))
-    batch = Batch(operands, batched, stacks, shared, alone, together)
-    return manner.batch(batch), [0] * len(stacks)
+    batch = Batch(operands, batched, count, shared, alone, together)
+    results, common = manner.batch(batch)
+    return results, [None if i in common else 0 for i in range(len(results))]
 
 
 mlir.register_lowering(_deferred_p, _lower)

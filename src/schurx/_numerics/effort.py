@@ -48,6 +48,7 @@ class Record:
     requests: set[Effort] = dataclasses.field(default_factory=set)
     assumptions: list[ArrayLike] | None = None
     """None unless it is hasty."""
+    hurried: bool = False
     trusted: list[jax.Array] = dataclasses.field(default_factory=list)
     memory: dict = dataclasses.field(default_factory=dict)
 
@@ -110,8 +111,9 @@ def assumes(condition: ArrayLike = True) -> bool:
 
 
 def hurries() -> bool:
-    """`assumes()`, for code that gains enough by haste to pay for a second program."""
-    return assumes() and not reached(Effort.CAREFUL)
+    """`assumes()`, where a small call gains enough to pay for a second program."""
+    _record().hurried = True
+    return assumes()
 
 
 def trust(*checksums: jax.Array) -> None:

@@ -4,7 +4,8 @@
 second's gradient.
 """
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import jax
@@ -16,8 +17,17 @@ from .batching import in_turn
 from .deferred import Arrays, Batch, Function, Manner, at, deferred, moving, put
 
 
-class _InFloat64(Manner):
+@dataclasses.dataclass(frozen=True)
+class InFloat64(Manner):
     """JAX would transform a traced branch outside the `enable_x64` that it needs."""
+
+    factors: tuple[int, ...] = ()
+    """Results that depend on the matrices alone, and suit either computation."""
+    one_by_one: bool = False
+    """Whether to redo only the members that failed, with code that is not batched."""
+
+    def for_slopes(self) -> Manner:
+        return dataclasses.replace(self, factors=())
 
     def context(self) -> AbstractContextManager:
         return jax.enable_x64(True)
@@ -27,27 +37,36 @@ class _InFloat64(Manner):
     ) -> Arrays:
         return lax.cond(needed, lambda: compute(arrays), lambda: like)
 
-    def batch(self, batch: Batch) -> Arrays:
-        def each(operands: Arrays) -> Arrays:
-            if shared:
-                return together(*operands)
-            return in_turn(alone, batched, *operands)
+    def batch(self, batch: Batch) -> tuple[Arrays, Sequence[int]]:
+        operands, batched, count, shared, alone, together = batch
+        size, flags = len(operands[batched.index(True)]), batched[1 + count :]
+        # A copy of a shared factor for each member would be solved with in turn.
+        common = [i for i in self.factors if shared and not flags[i]]
 
-        operands, batched, like, shared, alone, together = batch
-        return deferred(each, _InFloat64(()), jnp.any(operands[0]), operands, like)
+        def each(operands: Arrays) -> Arrays:
+            if self.one_by_one and not shared:
+                return in_turn(alone, batched, *operands)
+            results, first = together(*operands), jnp.argmax(jnp.ravel(operands[0]))
+            return put(results, common, [x[first] for x in at(results, common)])
+
+        like = [
+            x if flags[i] or i in common else jnp.broadcast_to(x, (size, *jnp.shape(x)))
+            for i, x in enumerate(operands[1 + count :])
+        ]
+        needed = jnp.any(operands[0])
+        return deferred(each, InFloat64(()), needed, operands, like), common
 
 
 def or_else(
     first: Callable[[Arrays], tuple[Arrays, Bool[Array, ""]]],
     second: Function,
+    manner: InFloat64,
     arrays: Arrays,
-    matrices: tuple[int, ...],
 ) -> Arrays:
     """The results of `first`, or those of `second` if `first` says that it failed.
 
     Each member of a batch gets its own. `second` must not close over traced values.
     """
-    manner = _InFloat64(matrices)
 
     def run(*arrays: Array) -> Arrays:
         results, failed = first(arrays)

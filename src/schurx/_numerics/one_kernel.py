@@ -63,9 +63,9 @@ class _InALoop(Manner):
         start = lax.optimization_barrier(needed), like
         return lax.while_loop(lambda state: state[0], once, start)[1]
 
-    def batch(self, batch: Batch) -> Arrays:
+    def batch(self, batch: Batch) -> tuple[Arrays, Sequence[int]]:
         operands, batched = batch.operands, batch.batched
         if batch.shared:
-            return batch.together(*operands)
+            return batch.together(*operands), ()
         most = min(members_within(_SLICE_BYTES, batched, operands), lanes.WIDTH)
-        return in_slices(batch.together, batched, most, *operands)
+        return in_slices(batch.together, batched, most, *operands), ()
