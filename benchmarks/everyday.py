@@ -18,7 +18,7 @@ import numpy as np
 import schurx as sx
 
 from . import workloads
-from .harness import Row, assert_same, timed
+from .harness import Row, assert_same, isolated, timed
 
 LARGEST = {"eager": 3000, "jit": 3000, "grad": 3000, "vmap": 64, "scan": 40}
 STEPS = 1000
@@ -142,9 +142,10 @@ def summary(rows):
     yield _mean("Eager, up to 64 variables", those("", ["eager"], high=64), "within", 2)
 
 
-def one_more_reading_each_time(rng, n=350, calls=100):
-    x = np.linspace(0, 10, n)
-    K, order = np.exp(-np.abs(x[:, None] - x)), rng.permutation(n)
+def _one_more_reading_each_time(calls, n=350):
+    x, rng = np.linspace(0, 10, n), np.random.default_rng(0)
+    K = np.exp(-np.abs(x[:, None] - x))
+    order = np.concatenate([rng.permutation(n), rng.integers(n, size=calls)])
     start = time.perf_counter()
     for count in range(1, calls + 1):
         seen = order[:count]
@@ -152,8 +153,17 @@ def one_more_reading_each_time(rng, n=350, calls=100):
     seconds = time.perf_counter() - start
     S = K[np.ix_(seen, seen)] + 0.1 * np.eye(calls)
     assert_same(variances, 1 - np.sum(K[seen] * np.linalg.solve(S, K[seen]), axis=0))
-    work = f"{calls} eager updates of {n} variables, with one more reading each time"
-    return Row(work, seconds, kind="under", target=10)
+    return seconds
+
+
+def growing_data():
+    for calls, target in ((100, 10), (1000, None)):
+        seconds, peak = isolated(_one_more_reading_each_time, calls)
+        work = (
+            f"{calls} eager updates of 350 variables, with one more reading each time"
+        )
+        yield Row(work, seconds, kind="under", target=target)
+        yield Row(f"{work}: peak memory", peak, unit="GB")
 
 
 def run(seed):
@@ -163,4 +173,4 @@ def run(seed):
         print(f"{rows[-1].work}, {way}, n = {n}: {rows[-1].figure:.2f}×", flush=True)
     yield from rows
     yield from summary(rows)
-    yield one_more_reading_each_time(rng)
+    yield from growing_data()

@@ -54,7 +54,7 @@ class Manner(abc.ABC):
 class Batch(NamedTuple):
     operands: Arrays
     batched: list[bool]
-    count: int
+    arity: int
     """How many of the operands are the function's arguments."""
     shared: bool
     """Whether its members have their matrices in common."""
