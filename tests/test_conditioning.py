@@ -258,3 +258,8 @@ def test_conditional_variance():
     )
     assert_refused(sx.conditional_variance, base, A, -S, match="negative")
     assert_refused(sx.conditional_variance, -base, A, 99 * S, match="negative")
+
+
+def test_an_infinite_prior_variance_is_refused():
+    arguments = np.array([np.inf]), np.ones((1, 1))
+    assert_refused(sx.conditional_variance, *arguments, match="`base_diag` holds")

@@ -143,3 +143,18 @@ def test_a_plain_number_is_watched_too(number):
     assert_close(jax.jit(solution)(stored), Y / 2)
     with pytest.raises(ValueError, match="changed after"):
         solution(eqx.tree_at(lambda A: A.value, stored, number(4)))
+
+
+def test_a_product_is_a_pytree_too():
+    slopes = jax.grad(lambda mv: mv(Y).sum())(sx.Diagonal(jnp.ones(12)).mv)
+    assert_close(*jax.tree.leaves(slopes), Y)
+
+
+def test_a_result_keeps_its_own_copy_of_a_numpy_array():
+    # JAX shares the memory of an array only if it is aligned to 64 bytes.
+    memory = np.zeros(12 * 12 + 8)
+    K = memory[-memory.ctypes.data % 64 // 8 :][: 12 * 12].reshape(12, 12)
+    K[:] = spd(12)
+    cov = sx.add_noise(K, 1.0)
+    K *= 2
+    assert_close(cov.as_matrix(), spd(12) + np.eye(12))

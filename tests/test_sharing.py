@@ -156,3 +156,24 @@ def test_data_sets_in_a_batch_share_one_factor(noise):
     assert np.isnan(means[1]).all() and np.isnan(variances[1]).all()
     np.testing.assert_allclose(means[0], wanted[0], atol=1e-3)
     np.testing.assert_allclose(variances[2], wanted[1], 0.05)
+
+
+def test_an_empty_batch():
+    loc, K, H, _, noise = problem(3, 2)
+    means = jax.vmap(lambda y: sx.observe(loc, K, H, y, noise)[0])(jnp.zeros((0, 2)))
+    assert means.shape == (0, 3)
+
+
+def test_a_masked_array_is_another_argument():
+    def both(K):
+        whole, holed = (np.ma.array([1.0, 2], mask=[0, gap]) for gap in (0, 1))
+        mean, _ = sx.observe(np.zeros(2), K, None, whole, 0.1)
+        return mean, sx.log_evidence(np.zeros(2), K, None, holed, 0.1)
+
+    assert np.isnan(jax.jit(both)(jnp.eye(2))[1])
+
+
+def test_padding_reads_no_other_entry():
+    K = np.eye(40)
+    K[0, 1] = K[1, 0] = np.nan
+    assert_close(sx.observe(np.zeros(40), K, [3], [1.0], 1.0)[0], np.eye(40)[3] / 2)

@@ -97,9 +97,10 @@ def as_array(
     dtype = common_dtype(value) if dtype is None else dtype
     if _is_narrowed(array, dtype):
         _refuse_out_of_range(np.asarray(array), name)
-    if isinstance(array, np.ndarray):  # `jnp.asarray` compiles for each shape.
+    if isinstance(array, np.ndarray):
+        # `jnp.asarray` would compile for each shape, and may not copy.
         with np.errstate(over="ignore"):
-            return jax.device_put(array.astype(dtype, copy=False), may_alias=False)
+            return jax.device_put(array.astype(dtype))
     return (
         array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
     )  # type: ignore[attr-defined]

@@ -19,7 +19,7 @@ from .._numerics.batching import map_chunks, proven_or
 from . import general, rules
 from .checked import checked
 from .factor import Columns, Factor, Need, Scalar, Vector
-from .module import Module
+from .module import Module, pytree_method
 from .refusal import Guard, guard_of, refuse_large_dense
 from .rows import Rows
 from .stored import Stored
@@ -299,6 +299,7 @@ class Operator(Module, lx.AbstractLinearOperator):
             lines.append(f"  and {len(children) - 4} more")
         return "\n".join(lines)
 
+    @pytree_method
     def mv(self, vector: Vector) -> Float[Array, " m"]:
         """The product with a vector."""
         self.refuse_batch("This")

@@ -50,7 +50,7 @@ class Rows(Module):
         return cls(
             n,
             None,
-            jax.device_put(keep, may_alias=False),
+            jax.device_put(np.array(keep)),
             most_gaps=gaps,
             most_kept=kept,
         )

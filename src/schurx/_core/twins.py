@@ -29,7 +29,8 @@ def _key(name: Hashable, arguments: Any) -> Hashable:
         if isinstance(leaf, jax.Array):
             return id(leaf)
         array = np.asarray(leaf)  # It could be changed in place.
-        return array.dtype, array.shape, array.tobytes()
+        hidden = np.ma.getmask(leaf).tobytes()
+        return type(leaf), array.dtype, array.shape, array.tobytes(), hidden
 
     leaves, structure = jax.tree.flatten(arguments)
     return name, structure, *map(identity, leaves)

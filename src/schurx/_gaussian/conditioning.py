@@ -32,7 +32,14 @@ from .._core.inputs import (
 from .._core.inverse import Inverse, precision_factor
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
-from .._core.refusal import Guard, guard_of, require, require_finite, unless_cancelled
+from .._core.refusal import (
+    Guard,
+    guard_of,
+    is_diagnosing,
+    require,
+    require_finite,
+    unless_cancelled,
+)
 from .._core.restriction import principal, submatrix
 from .._core.rows import Rows
 from .._numerics import dense, effort, roundoff, sizes
@@ -236,6 +243,11 @@ def _conditional_variance(
         return variances if hasty else clip_variance(variances, magnitude)
 
     rows = densified(weights)
+    if is_diagnosing():
+        require_finite(base, "base_diag")
+        require_finite(rows, "A")
+        if cross is not None:
+            require_finite(densified(cross), "cross_cov")
     magnitude = roundoff.magnitude_of(base)
     total = clipped(base, magnitude)
     if cov is not None:
@@ -252,4 +264,5 @@ def _conditional_variance(
             total - removed.sum(axis=1),
             magnitude + jnp.abs(removed).sum(1),
         )
-    return clipped(total, magnitude)
+    valid = require(jnp.isfinite(total), "The variances overflow.")
+    return valid * clipped(total, magnitude)

@@ -97,12 +97,13 @@ class CovarianceForm:
     def _push(self, weights: Data) -> Columns:
         """`K Hᵀ weights`."""
         rows, weights = self.evidence.rows, self.mask.take(weights)
-        if rows is None or (
-            is_dense(self.prior) and not sizes.is_sliver(len(rows), rows.size)
-        ):
-            return self.prior.matmul(self.design.transpose().matmul(weights))
-        read = submatrix(self.prior, rows.listed(), Rows(rows.size))
-        return read.transpose().matmul(weights)
+        if rows is not None and not is_dense(self.prior):
+            read = submatrix(self.prior, rows.listed(), Rows(rows.size))
+            return read.transpose().matmul(weights)
+        n = self.prior.shape[0]
+        if rows is not None and (sizes.is_small(n) or sizes.is_sliver(len(rows), n)):
+            return dense.matmul(weights.T, self.cross(Rows(n))).T
+        return self.prior.matmul(self.design.transpose().matmul(weights))
 
     def _either(self, field: Columns, data: Data) -> Columns:
         """`field`, but at each anchored variable its row of `data`."""

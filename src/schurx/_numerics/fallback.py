@@ -41,13 +41,14 @@ class InFloat64(Manner):
         operands, batched, count, shared, alone, together = batch
         size, flags = len(operands[batched.index(True)]), batched[1 + count :]
         # A copy of a shared factor for each member would be solved with in turn.
-        common = [i for i in self.factors if shared and not flags[i]]
+        common = [i for i in self.factors if size and shared and not flags[i]]
 
         def each(operands: Arrays) -> Arrays:
             if self.one_by_one and not shared:
                 return in_turn(alone, batched, *operands)
-            results, first = together(*operands), jnp.argmax(jnp.ravel(operands[0]))
-            return put(results, common, [x[first] for x in at(results, common)])
+            results = together(*operands)
+            redone = [x[jnp.argmax(operands[0].ravel())] for x in at(results, common)]
+            return put(results, common, redone)
 
         like = [
             x if flags[i] or i in common else jnp.broadcast_to(x, (size, *jnp.shape(x)))
