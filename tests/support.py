@@ -67,7 +67,9 @@ def equations(jaxpr):
             yield from equations(inner)
         if isinstance(equation.params.get("manner"), one_kernel._InALoop):
             arrays = [x.aval for x in equation.invars[1 : 1 + equation.params["count"]]]
-            yield from equations(jax.make_jaxpr(equation.params["function"])(arrays))
+            with equation.params["manner"].context():
+                inner = jax.make_jaxpr(equation.params["function"])(arrays)
+            yield from equations(inner)
 
 
 def largest_array(function, *args):

@@ -46,7 +46,7 @@ def factorisations(function, *args):
 
 @pytest.mark.parametrize("both", [evidence_first, posterior_first])
 def test_the_posterior_and_the_evidence_share_a_factor(both):
-    model = problem(6, 3)
+    model = problem(40, 9)
     assert 0 < factorisations(both, *model) == factorisations(sx.observe, *model)
     assert_close(jax.jit(both)(*model), by_numpy(*model))
 

@@ -30,7 +30,7 @@ def _key(name: Hashable, arguments: Any) -> Hashable:
             return id(leaf)
         array = np.asarray(leaf)  # It could be changed in place.
         hidden = np.ma.getmask(leaf).tobytes()
-        return type(leaf), array.dtype, array.shape, array.tobytes(), hidden
+        return type(leaf).__name__, array.dtype, array.shape, array.tobytes(), hidden
 
     leaves, structure = jax.tree.flatten(arguments)
     return name, structure, *map(identity, leaves)
