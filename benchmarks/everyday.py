@@ -95,9 +95,9 @@ def _cells(rng):
             for way, largest in LARGEST.items():
                 yield name, make, way, size(largest), bits
         for way in ("jit", "grad"):
-            for largest in (6, LARGEST["scan"]):
-                make = functools.partial(workloads.kalman_filter, steps=STEPS)
-                yield "filter", make, way, size(largest), bits
+            make = functools.partial(workloads.kalman_filter, steps=STEPS)
+            for n in (size(6), size(16, 7), size(LARGEST["scan"], 17)):
+                yield "filter", make, way, n, bits
         for n in (6, size(16, 9), size(32, 17), size(64, 33)):
             yield "conditional", workloads.conditional, "vmap", n, bits
 

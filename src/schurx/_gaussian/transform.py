@@ -20,7 +20,7 @@ from .._core.inverse import invert
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
 from .._core.refusal import PRECISION, Guard, about, require_finite
-from .._numerics import dense, sizes
+from .._numerics import dense, effort, sizes
 from .noise import NoiseLike, as_noise, verified_noise
 from .posterior import Posterior
 from .written_out import written_out
@@ -67,6 +67,8 @@ def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
 @checked
 def _cov_transform(transform: Operator, cov: Operator) -> Operator:
     transform = formed_if_short(transform, cov)
+    if isinstance(cov, Dense):  # Its checks cost more than its products.
+        effort.hurries()
     with about("covariance"):
         # The result is symmetrised, so a bad input has to be caught here.
         valid = verified(cov, Need.SYMMETRIC) * verified_variances(cov)

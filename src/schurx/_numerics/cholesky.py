@@ -58,8 +58,14 @@ def _factor_jvp(primals: tuple, tangents: tuple) -> tuple:
 def colored(
     matrix: Square, lower: Square, white: Float[Array, "n k"]
 ) -> Float[Array, "n k"]:
-    """`L white`, in the order that reads L as LAPACK stores it."""
-    return dense.matmul(white.T, lower.T).T
+    """`L white`."""
+    return _times_lower(lower, white)
+
+
+def _times_lower(lower: Square, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    if x.shape[1] == 1:  # XLA's product with a vector would walk L against its layout.
+        return dense.column_sums(lower.T * x)[:, None]
+    return dense.matmul(lower, x)
 
 
 @colored.defjvp
@@ -67,7 +73,7 @@ def _colored_jvp(primals: tuple, tangents: tuple) -> tuple:
     (matrix, lower, white), (d_matrix, _, d_white) = primals, tangents
     live = factor(matrix, lower)
     moved = dense.matmul(dense.relative_tangent(live, d_matrix), white) + d_white
-    return colored(*primals), dense.matmul(moved.T, live.T).T
+    return colored(*primals), _times_lower(live, moved)
 
 
 def solve(

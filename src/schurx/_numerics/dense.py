@@ -44,9 +44,10 @@ def column_sums(x: Array) -> Array:
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
     """`a @ b` at full precision, which is not the default on a GPU."""
-    if loops.in_one_kernel.value and a.shape[1] > 0:
+    side = max(*a.shape, *b.shape)
+    if (loops.in_one_kernel.value or _is_unrolled(side)) and a.shape[1] > 0:
         return loops.matmul(a, b)
-    if max(*a.shape, *b.shape) <= SMALL:
+    if side <= SMALL // 2:  # Past this, XLA fuses a chain of them into far more work.
         return stacked_matmul(a, b)
     return jnp.matmul(a, b, precision=full_precision())
 
