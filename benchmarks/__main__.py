@@ -44,7 +44,7 @@ def machine():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(SUITES)}")
-    parser.add_argument("--seed", type=int, default=1729, help="for the everyday sizes")
+    parser.add_argument("--seed", type=int, default=4242, help="for the everyday sizes")
     arguments = parser.parse_args()
     for name in arguments.names or SUITES:
         suite = importlib.import_module(f"{__package__}.{name}")

@@ -129,10 +129,7 @@ def _attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
         layout = plan.layout or Layout.of(result, arrays)
     computed = layout.computed(result)
     then = min(record.efforts(), default=None)
-    wanted = bool(record.requests) or (
-        record.hurried and sizes.is_tiny(_side(plan, arrays))
-    )
-    following = _Plan(plan.call, then, layout, wanted=wanted)
+    following = _Plan(plan.call, then, layout, wanted=bool(record.requests))
     return computed, _has_failed(result, computed, record.assumptions or []), following
 
 

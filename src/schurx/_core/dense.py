@@ -13,8 +13,8 @@ from . import rules
 from .algebra import Congruence, Sum, add
 from .dense_factor import verify_symmetric
 from .diagonal import Diagonal
-from .factor import Columns, Need, Scalar, Vector
-from .general import densified, verdict
+from .factor import Columns, Factor, Need, Scalar, Vector
+from .general import dense_root, densified, verdict
 from .inputs import as_array, convert
 from .operator import Operator, for_each_member
 from .refusal import Guard
@@ -113,6 +113,12 @@ class Dense(Operator):
             self.entries, self.magnitude(), rows, rows.index is None
         )
         return symmetric * verdict(need, True, semidefinite)
+
+    def factor(self, need: Need) -> Factor:
+        if need is Need.INVERTIBLE and not self.declared:
+            return super().factor(need)
+        # A Cholesky factor's gradients are symmetric as they come.
+        return dense_root(self.replace(declared=False), need)
 
     def plan(self) -> str:
         method = "Cholesky" if self.declared else "Cholesky as a covariance, else LU"

@@ -1,5 +1,7 @@
 """Conditionals, marginals and the Schur complement."""
 
+from typing import cast
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -82,10 +84,20 @@ def conditional(
     return _conditional(model, complement(seen))
 
 
+def _in_order(model: Model) -> Model:
+    """A large block is gathered several times as fast by rising indices."""
+    seen = cast(Picker, model.design).rows
+    if sizes.is_small(len(seen)):
+        return model
+    order = Rows(len(seen), jnp.argsort(seen.indices()))
+    design = Picker(order.within(seen), model.design.dtype)
+    return model._replace(design=design, data=model.data.map(order.take))
+
+
 @checked
 def _conditional(model: Model, kept: Rows) -> tuple[Array, Operator]:
     """`observe` with no noise, less the variables that were seen."""
-    evidence, valid = verified_evidence(model, "For gaps, use `impute`.")
+    evidence, valid = verified_evidence(_in_order(model), "For gaps, use `impute`.")
     prior, loc = model.cov, kept.take(model.loc.value)
     if isinstance(prior, Inverse) and prior.free is None:
         valid *= verified_prior(prior, evidence)

@@ -96,7 +96,8 @@ def inverse(matrix: Square, lower: Square) -> Square:
 @inverse.defjvp
 def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple:
     value = inverse(*primals)
-    return value, -dense.matmul(value, dense.matmul(tangents[0], value))
+    change = dense.symmetrize(tangents[0])
+    return value, -dense.matmul(value, dense.matmul(change, value))
 
 
 @jax.custom_jvp

@@ -152,7 +152,7 @@ def solve_lower(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _solve_by_lapack(lower: Square, rhs: Array, transpose: bool) -> Array:
-    leaf = max(_panel_width(len(lower)), 3 * LARGE // 4)
+    leaf = max(_panel_width(len(lower)) // 2, 3 * LARGE // 4)
     return lax.custom_linear_solve(
         lambda x: matmul(jnp.triu(lower.T) if transpose else jnp.tril(lower), x),
         rhs,

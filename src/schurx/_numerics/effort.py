@@ -48,7 +48,6 @@ class Record:
     requests: set[Effort] = dataclasses.field(default_factory=set)
     assumptions: list[ArrayLike] | None = None
     """None unless it is hasty."""
-    hurried: bool = False
     trusted: list[jax.Array] = dataclasses.field(default_factory=list)
     memory: dict = dataclasses.field(default_factory=dict)
 
@@ -111,9 +110,8 @@ def assumes(condition: ArrayLike = True) -> bool:
 
 
 def hurries() -> bool:
-    """`assumes()`, where a small call gains enough to pay for a second program."""
-    _record().hurried = True
-    return assumes()
+    """`assumes()`, where haste gains enough to pay for a second program."""
+    return assumes() and not reached(Effort.CAREFUL)
 
 
 def trust(*checksums: jax.Array) -> None:

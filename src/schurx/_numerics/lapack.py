@@ -92,10 +92,10 @@ def reduce_front(
 
 
 def _rows_kernel(transpose: bool, lower: Array, rows: Array) -> Array:
-    # Transposed, both are in LAPACK's layout.
-    return lax.linalg.triangular_solve(
-        lower, rows.mT, left_side=True, lower=True, transpose_a=transpose
-    ).mT
+    solve = functools.partial(lax.linalg.triangular_solve, lower, lower=True)
+    if rows.shape[-2] == 1:  # LAPACK takes a column faster than a row.
+        return solve(rows.mT, left_side=True, transpose_a=transpose).mT
+    return solve(rows, left_side=False, transpose_a=not transpose)
 
 
 @functools.cache
