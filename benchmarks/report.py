@@ -97,12 +97,15 @@ def chart_of_cells(rows):
             sizes, ratios = [r.cell["size"] for r in some], [r.figure for r in some]
             axes.scatter(sizes, ratios, s=16, marker=marker, label=dtype)
         axes.set(xscale="log", yscale="log", title=way, xlabel="Variables")
+        low, high = axes.get_xlim()
+        marks = [size for size in (3, 10, 30, 100, 1000) if low <= size <= high]
+        axes.set_xticks(marks, marks)
+        axes.minorticks_off()
         axes.axhline(1, color="black", linewidth=0.8)
     ticks = [1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8]
     panels[0].set_yticks(ticks, ["⅛", "¼", "½", "1", "2", "4", "8"])
-    panels[0].tick_params(axis="y", which="minor", labelleft=False)
     panels[0].set_ylabel("Times as fast as the best peer")
-    panels[0].legend()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
     figure.savefig(DOCS / "images" / "everyday.png", dpi=110)
 
 
