@@ -38,7 +38,7 @@ bench: $(VENV)/.has-bench .venv-torch/.has-peers
 	$(BIN)/python -m benchmarks $(SUITES)
 
 .venv-torch/.has-peers:
-	python3 -m venv .venv-torch
+	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/pip install --quiet torch==2.13.0 gpytorch
 	touch $@
 

@@ -133,8 +133,9 @@ def summary(rows):
         sizes = f"{low} to {high}" if low < high else low
         batches = those("conditional", ["vmap"], low, high)
         yield _mean(f"`vmap` of conditionals of {sizes}", batches, "faster", target)
-    yield _mean("A filter and its gradient", those("filter"), "faster", 1)
-    yield _mean("The same, up to 6 states", those("filter", high=6), "faster", 2)
+    for low, high, target in ((2, 6, 2), (7, 16, 1), (17, 40, 1)):
+        work = f"A filter of {low} to {high} states, and its gradient"
+        yield _mean(work, those("filter", low=low, high=high), "faster", target)
     low_rank = those("low_rank_log_prob", ["jit", "grad"])
     yield _mean("Low-rank `log_prob` and its gradient", low_rank, "faster", 1.5)
     yield _mean("The first compiled call", those(), "within", 2, first_calls)
