@@ -263,3 +263,10 @@ def test_conditional_variance():
 def test_an_infinite_prior_variance_is_refused():
     arguments = np.array([np.inf]), np.ones((1, 1))
     assert_refused(sx.conditional_variance, *arguments, match="`base_diag` holds")
+
+
+def test_a_block_by_narrow_indices():
+    K, index = spd(40), np.int8([39, 5])
+    rows = sx.Rows(40, jnp.asarray(index))
+    block = sx.add_noise(K, 0.0).block(rows, rows)
+    assert_close(block, K[np.ix_(index, index)])

@@ -132,7 +132,7 @@ def _entries(matrix: Array, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
     """In one pass, where picking rows first would copy each of them whole."""
     if rows.index is None or columns.index is None or matrix.size >= 2**31:
         return columns.take(rows.take(matrix), axis=1)
-    places = rows.index[:, None] * matrix.shape[1] + columns.index
+    places = rows.index.astype(jnp.int32)[:, None] * matrix.shape[1] + columns.index
     block = Rows(matrix.size, places.ravel()).take(matrix.ravel()).reshape(places.shape)
     return columns.switches().take(rows.switches().take(block), axis=1)
 
