@@ -20,6 +20,7 @@ PACKAGES = (
     "scipy",
     "numpyro",
     "tinygp",
+    "scikit-learn",
     "dynamax",
     "statsmodels",
     "sparsax",

@@ -13,6 +13,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 SUITES = {
     "everyday": "Everyday calls",
     "dense": "Dense matrices",
+    "kriging": "Prediction, validation and design",
     "filters": "A Kalman filter",
     "low_rank": "Low rank",
     "sparse": "Sparse precisions",

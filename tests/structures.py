@@ -157,6 +157,41 @@ def observed(prior):
     return Structure(build, matrix)
 
 
+def kriged(prior):
+    """`observed`, with an unknown mean."""
+    n = len(prior.matrix(1.0))
+    read, ones = np.arange(n) % 3 == 0, np.ones(n)
+
+    def build(t):
+        cov = prior.build(t) + sx.flat(like(t, ones))
+        return sx.observe(0, cov, np.flatnonzero(read), like(t, ones[read]), t)[1]
+
+    def matrix(t):
+        Q = np.linalg.inv(prior.matrix(t))
+        improper = Q - np.outer(Q @ ones, Q @ ones) / Q.sum()
+        return np.linalg.inv(improper + np.diag(read / t))
+
+    return Structure(build, matrix)
+
+
+def given_the_first_two_by_blocks(A):
+    return sx.predict(A[2:, 2:], A[2:, :2], A[:2, :2], 0 * A[0, :2])[1]
+
+
+def second_order_walk(n):
+    D, weights = np.diff(np.eye(n), 2, axis=0), np.linspace(20, 60, n - 2)
+    lines = np.vander(np.arange(n), 2)
+
+    def build(t):
+        rows = sx.Sparse(D.T.astype(t.dtype))
+        Q = sx.cov_transform(rows, diagonal(like(t, weights) ** t))
+        return sx.intrinsic(Q, null_space=lines)
+
+    return Structure(
+        build, lambda t: np.linalg.pinv(D.T * weights**t @ D, 1e-10, hermitian=True)
+    )
+
+
 def without(structure, *prefixes):
     kept = tuple(name for name in OPERATIONS if not name.startswith(prefixes))
     return structure._replace(operations=kept)
@@ -165,6 +200,10 @@ def without(structure, *prefixes):
 GRID = kronecker(dense(3), dense(4, 2))
 LATTICE = kronecker_sum(dense(3), dense(4, 2))
 DENSITIES = ("logdet", "log_prob", "masked_log_prob", "posterior_log_prob", "kl")
+INVERSES = ("lineax", "solve", "inverse_variance", "leave_one_out", *DENSITIES)
+predicted = combined(
+    given_the_first_two_by_blocks, lambda K: np.linalg.inv(np.linalg.inv(K)[2:, 2:])
+)
 STRUCTURES = {
     "small": dense(4),
     "dense": dense(34),
@@ -178,6 +217,8 @@ STRUCTURES = {
     "lineax algebra": algebra(dense(18)),
     "conditional": conditioned(dense(20)),
     "posterior of a grid": observed(GRID),
+    "posterior with a flat mean": kriged(dense(18)),
+    "prediction": predicted(dense(20)),
     "BlockDiag": stack(6, 3),
     "BlockTriDiag": chain(9, 2),
     "chain precision": inverse(chain(9, 2)),
@@ -188,15 +229,13 @@ STRUCTURES = {
     "lattice precision": inverse(LATTICE),
     "Sparse": sparse(3, 6),
     "graph precision": inverse(graph(3, 6)),
-    # It has no inverse, and its densities are taken on a subspace.
-    "intrinsic": without(
-        intrinsic(graph(3, 6, ground=0.0)),
-        *("lineax", "solve", "inverse_variance", *DENSITIES),
-    ),
+    # They have no inverse, and their densities are taken on a subspace.
+    "intrinsic": without(intrinsic(graph(3, 6, ground=0.0)), *INVERSES),
+    "second-order walk": without(second_order_walk(14), *INVERSES),
     "KernelOperator": kernel(18),
     # Its determinants, and the derivatives of its draws, are estimates.
     "Iterative": without(
-        iterative(noisy(kernel(18))), "log_evidence", "sample", *DENSITIES
+        iterative(noisy(kernel(18))), "log_evidence", "sample", "root", *DENSITIES
     ),
     "Kronecker of structures": kronecker(toeplitz(3), low_rank(independent(6))),
     "BlockDiag of structures": blocks(toeplitz(5), GRID, inverse(dense(3))),

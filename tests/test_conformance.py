@@ -101,7 +101,7 @@ def test_the_oracle_catches_a_lost_derivative_in_any_argument(position, monkeypa
         args[position] = jax.lax.stop_gradient(args[position])
         return sx.log_evidence(*args, mask=mask)
 
-    monkeypatch.setattr(testing, "log_evidence", forgetful)
+    monkeypatch.setattr(testing.problem, "log_evidence", forgetful)
     with pytest.raises(AssertionError, match="log_evidence_matrix under jvp"):
         check_operator(
             spd(3), operations=["log_evidence_matrix"], transformations=["jvp"]

@@ -3,6 +3,7 @@
 from ._core import rules
 from ._core.diagonal import Diagonal
 from ._core.factor import Factor, Need
+from ._core.flat import flat
 from ._core.low_rank import LowRankUpdate
 from ._core.operator import Operator
 from ._core.refusal import require
@@ -13,8 +14,17 @@ from ._gaussian.conditioning import (
     marginal,
     schur_complement,
 )
-from ._gaussian.densities import dist_kl_divergence, entropy, log_prob, sample, variance
+from ._gaussian.densities import (
+    dist_kl_divergence,
+    entropy,
+    leave_one_out,
+    log_prob,
+    sample,
+    variance,
+)
 from ._gaussian.evidence import Evidence, Update
+from ._gaussian.prediction import predict
+from ._gaussian.roots import root
 from ._gaussian.transform import add_noise, cov_transform, to_expectation, to_natural
 from ._gaussian.update import impute, log_evidence, observe
 from ._linalg.functions import diag, explain, factorize, inv, logdet, solve, trace
@@ -54,16 +64,20 @@ __all__ = [
     "entropy",
     "explain",
     "factorize",
+    "flat",
     "graph_precision",
     "impute",
     "intrinsic",
     "inv",
+    "leave_one_out",
     "log_evidence",
     "log_prob",
     "logdet",
     "marginal",
     "observe",
+    "predict",
     "require",
+    "root",
     "rules",
     "sample",
     "schur_complement",

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics import dense, effort, roundoff, sizes
+from .._numerics import dense, effort, roundoff, sizes, white
 from .._numerics.batching import map_chunks, proven_or
 from . import general, rules
 from .factor import Columns, Factor, Need, Scalar, ScaledFactor, Vector
-from .general import factor_of, holds, verdict
+from .general import factor_of, holds, root_of, verdict
 from .operator import Operator, Wrapper
 from .refusal import NOT_SEMIDEFINITE, SINGULAR, Guard, refuse_large_dense, require
 from .restriction import submatrix
@@ -114,8 +113,11 @@ class Sum(Operator):
             sizes.is_tiny(self.shape[0]) or general.turns_dense(self)
         ):
             return general.dense_root(self).draw(key, count)
-        left_key, right_key = jax.random.split(key)
+        left_key, right_key = white.split(key)
         return self.left.draw(left_key, count) + self.right.draw(right_key, count)
+
+    def _draws_densely(self) -> bool:
+        return self.left._draws_densely() or self.right._draws_densely()
 
     def _subtracts(self) -> bool:
         return self.left._subtracts() or self.right._subtracts()
@@ -195,8 +197,15 @@ class Scaled(Wrapper):
         valid = require(self.scalar >= 0, NOT_SEMIDEFINITE)
         return valid * roundoff.safe_sqrt(self.scalar) * self.parent.draw(key, count)
 
+    def root(self) -> Operator | None:
+        valid = require(self.scalar >= 0, NOT_SEMIDEFINITE)
+        return scale(root_of(self.parent), valid * roundoff.safe_sqrt(self.scalar))
+
     def plan(self) -> str:
         return self.parent.plan()
+
+    def _draws_densely(self) -> bool:
+        return self.parent._draws_densely()
 
     def _subtracts(self) -> bool:
         return self.parent._subtracts()
@@ -343,6 +352,9 @@ class Congruence(Operator):
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         return self.transform.matmul(self.cov.draw(key, count))
+
+    def root(self) -> Operator | None:
+        return multiply(self.transform, root_of(self.cov))
 
     def _has_cheap_diagonal(self) -> bool:
         return False

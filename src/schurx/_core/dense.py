@@ -15,7 +15,7 @@ from .dense_factor import verify_symmetric
 from .diagonal import Diagonal
 from .factor import Columns, Factor, Need, Scalar, Vector
 from .general import dense_root, densified, verdict
-from .inputs import as_array, convert
+from .inputs import as_array, as_operator, common_dtype, convert
 from .operator import Operator, for_each_member
 from .refusal import Guard
 from .rows import Rows
@@ -124,6 +124,9 @@ class Dense(Operator):
         method = "Cholesky" if self.declared else "Cholesky as a covariance, else LU"
         return f"{method}, O(n³)"
 
+    def _draws_densely(self) -> bool:
+        return True
+
     def _noise(self) -> Vector:
         return super()._noise() if self.shift is None else self.shift
 
@@ -176,9 +179,10 @@ def _add(a: Dense, b: Operator) -> Operator | None:
     return Dense(a.entries + densified(b), declared, a.shift)
 
 
-@rules.sums.register(Operator, jax.Array, priority=100)
+@rules.sums.register(Operator, jax.Array, priority=1000)
 def _add_array(a: Operator, b: Array) -> Operator:
-    return add(a, Dense(b))
+    dtype = common_dtype(a, b)
+    return add(as_operator(a, "operator", dtype), as_operator(b, "array", dtype))
 
 
 @rules.products.register(Diagonal | Dense, Dense)

@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics import cholesky, dense, effort, lu, roundoff, sizes
+from .._numerics.batching import rarely
 from .._numerics.lapack import Square
 from .factor import Columns, Factor, Need, RegularisedFactor, Scalar, Vector, regularise
 from .refusal import NOT_SYMMETRIC, SINGULAR, require
@@ -81,6 +82,17 @@ class CholeskyFactor(RegularisedFactor):
             spill = dense.solve_lower(self.lower, white, transpose=True)
             colored -= self.jitter[:, None] * spill
         return self.valid * (dense.diagonal(self.matrix) > 0)[:, None] * colored
+
+    def root(self) -> Square:
+        """The R of `color`."""
+        unit = jnp.eye(len(self.jitter), dtype=self.jitter.dtype)
+        if effort.assumes(self.jitter == 0):
+            return self.valid * self.lower
+        return rarely(
+            jnp.any(self.jitter != 0),
+            lambda: self.color(unit),
+            lambda: self.valid * self.lower,
+        )
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         return self.color(self.white(key, count))

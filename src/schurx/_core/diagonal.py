@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics.roundoff import epsilon, safe_sqrt, units_of
+from .._numerics.white import white_noise
 from . import rules
 from .algebra import Picker, scale
 from .factor import Columns, Need, RegularisedFactor, Scalar, Vector
@@ -115,12 +116,11 @@ class Diagonal(Operator):
         return DiagonalFactor(jitter, valid, values + jitter)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        factor = self.factor(Need.SEMIDEFINITE)
-        return (
-            factor.valid
-            * safe_sqrt(self.diagonal())[:, None]
-            * factor.white(key, count)
-        )
+        return self.root().matmul(white_noise(key, (self.size, count), self.dtype))
+
+    def root(self) -> Operator:
+        valid = self.factor(Need.SEMIDEFINITE).valid
+        return Diagonal(valid * safe_sqrt(self.values), self.size)
 
     def plan(self) -> str:
         return "entry by entry, O(n)"

@@ -17,6 +17,7 @@ from .._numerics import effort, roundoff
 from .._numerics.batching import map_chunks, proven_or
 from .._numerics.dense import matmul, symmetrize
 from .._numerics.regularise import exceeds, least_jitter
+from .._numerics.white import white_noise
 from .module import Module
 from .refusal import NOT_SEMIDEFINITE, SINGULAR, Guard, require
 
@@ -67,6 +68,10 @@ class Factor(Module):
     def logdet(self) -> Scalar:
         """`log |det A|`."""
 
+    def log_volume(self) -> Scalar:
+        """What a density takes for `logdet`, which flat directions make infinite."""
+        return self.logdet()
+
     def inv_quad(self, rhs: Columns) -> Float[Array, " k"]:
         """`diag(rhsᵀ A⁻¹ rhs)`."""
         return jnp.sum(rhs * self.solve(rhs), axis=0)
@@ -100,6 +105,10 @@ class Factor(Module):
         """For a density on a subspace, the dimensions that it lacks."""
         return None
 
+    def null_part(self, x: Columns) -> Columns:
+        """For a density on a subspace, the part of `x` that is orthogonal to it."""
+        return jnp.zeros_like(x)
+
 
 class RegularisedFactor(Factor):
     """The factor of a matrix plus `diag(jitter)`, which is 0 unless it is singular."""
@@ -115,7 +124,7 @@ class RegularisedFactor(Factor):
         return self.jitter
 
     def white(self, key: PRNGKeyArray, count: int) -> Columns:
-        return roundoff.white_noise(key, (len(self.jitter), count), self.jitter.dtype)
+        return white_noise(key, (len(self.jitter), count), self.jitter.dtype)
 
 
 def regularise(

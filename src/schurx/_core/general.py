@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._numerics import cholesky, effort, lanczos, roundoff, sizes
+from .._numerics import cholesky, dense, effort, lanczos, roundoff, sizes
 from .._numerics.effort import Effort
 from .._numerics.repair import repaired
 from . import rules
@@ -48,7 +48,7 @@ Truth = Bool[Array, ""]
 
 ON_A_SUBSPACE = (
     "An `intrinsic` covariance is singular, so it has no inverse and no stored factor. "
-    "Its `log_prob`, `entropy` and `logdet` are taken on the subspace of zero sums."
+    "Its `log_prob`, `entropy` and `logdet` are taken on its subspace."
 )
 
 
@@ -79,7 +79,7 @@ def factor_of(operator: "Operator", need: Need, *, subspace: bool = False) -> Fa
         return factor if need.allows_jitter else without_jitter(factor)
     if is_diagnosing():
         # A factorisation only fails. These say why, and leave singularity to it.
-        _require_finite(operator)
+        require_finite_leaves(operator)
         if need is not Need.INVERTIBLE or operator.semidefinite:
             operator.verify(Need.SEMIDEFINITE, Rows(operator.shape[0]))
     factor = operator.factor(need)
@@ -121,6 +121,18 @@ def dense_root(
     return spoiled(CholeskyFactor.of(matrix, magnitude, need, refinable), symmetric)
 
 
+def settled_root(operator: "Operator") -> CholeskyFactor:
+    """`dense_root`, where a difference gets jitter by its own size, not its terms'."""
+    if not operator._subtracts():
+        return dense_root(operator)
+    matrix = settled(densified(operator), operator.magnitude())
+    return CholeskyFactor.of(matrix, dense.diagonal(matrix), Need.SEMIDEFINITE)
+
+
+def root_of(operator: "Operator") -> "Operator":
+    return operator.root() or rules.roots(operator, None)
+
+
 def share_rounded(operator: "Operator", magnitude: Vector) -> Vector | float:
     ones = jnp.ones_like(magnitude)[:, None]
     return roundoff.share_rounded(lambda: operator.matmul(ones)[:, 0], magnitude)
@@ -152,7 +164,7 @@ def may_be_indefinite(operator: "Operator", need: Need) -> bool:
 def verified(operator: "Operator", need: Need, rows: Rows | None = None) -> Guard:
     """`operator.verify`, of every row unless some are given."""
     if is_diagnosing():
-        _require_finite(operator)
+        require_finite_leaves(operator)
     rows = Rows(operator.shape[0]) if rows is None else rows
     return frozen(operator).verify(need, rows)
 
@@ -172,7 +184,7 @@ def verdict(
     return valid * require(semidefinite(), NOT_SEMIDEFINITE)
 
 
-def _require_finite(operator: "Operator") -> None:
+def require_finite_leaves(operator: "Operator") -> None:
     for leaf in jax.tree.leaves(eqx.filter(operator, eqx.is_inexact_array)):
         require(jnp.isfinite(leaf), NOT_FINITE)
 

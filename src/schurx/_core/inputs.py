@@ -215,11 +215,53 @@ def as_covariance(
     return promise(as_square(value, name, dtype, n))
 
 
+def as_vectors(value: VectorLike, name: str, dtype: DTypeLike, n: int) -> Precise:
+    """Vectors of length n, whose leading axes are a batch."""
+    given = real_array(value, name)
+    if given.shape[-1:] != (n,):
+        advice = _TOO_MANY_AXES[1] if given.size == n and given.ndim else ""
+        raise ValueError(
+            f"`{name}` has shape {given.shape}, but it needs ({n},), after the axes of "
+            f"any batch.{advice}"
+        )
+    return Precise.of(given, name, dtype, None)
+
+
+def as_mean(
+    loc: VectorLike, name: str, dtype: DTypeLike, n: int, batch: bool = False
+) -> Precise:
+    """A scalar stands for n equal entries."""
+    given = real_array(loc, name)
+    if given.ndim == 0:
+        given = (np if isinstance(given, np.ndarray) else jnp).broadcast_to(given, (n,))
+    return (
+        as_vectors(given, name, dtype, n)
+        if batch
+        else Precise.of(given, name, dtype, (n,))
+    )
+
+
 def as_gaussian(
-    loc: VectorLike, cov: MatrixLike, dtype: DTypeLike, prefix: str = ""
+    loc: VectorLike,
+    cov: MatrixLike,
+    dtype: DTypeLike,
+    prefix: str = "",
+    *,
+    batch: bool = False,
 ) -> tuple[Precise, Operator]:
     operator = as_covariance(cov, f"{prefix}cov", dtype)
-    return Precise.of(loc, f"{prefix}loc", dtype, operator.shape[:1]), operator
+    return as_mean(loc, f"{prefix}loc", dtype, operator.shape[0], batch), operator
+
+
+def batch_of(loc: Precise, data: Precise, name: str) -> tuple[int, ...]:
+    """The leading axes of the means and the data together."""
+    ours, theirs = loc.value.shape[:-1], data.value.shape[:-1]
+    try:
+        return np.broadcast_shapes(ours, theirs)
+    except ValueError:
+        raise ValueError(
+            f"`loc` is a batch of shape {ours}, but `{name}` is one of shape {theirs}."
+        ) from None
 
 
 def as_mask(value: Any, name: str, n: int) -> Rows:
@@ -233,7 +275,9 @@ def as_mask(value: Any, name: str, n: int) -> Rows:
 
 
 def as_rows(value: Any, name: str, n: int, *, repeats: bool) -> tuple[Rows, Guard]:
-    """Indices or a concrete mask, and a guard that is NaN if traced indices are bad."""
+    """Indices, a slice or a concrete mask, and a guard against bad traced indices."""
+    if isinstance(value, slice):
+        value = np.arange(*value.indices(n))
     index = _plain_array(value, name)
     if index.dtype == bool:
         if is_traced(index):

@@ -93,6 +93,16 @@ class Inverse(Operator):
         stored = self.precision._stored is not None
         return self.precision if stored else masked(self.precision, self.free)
 
+    def filled(self) -> tuple[Operator, Array] | None:
+        """A precision of plain parts with 1 for each row of zeros, and those rows."""
+        precision, parts = self.precision, self.precision.children()
+        plain = (precision._plain or parts) and all(x._is_plain() for x in parts)
+        if not plain or precision._stored or not precision._has_cheap_diagonal():
+            return None
+        absent = lax.stop_gradient(precision.magnitude()) == 0
+        total = add(precision, Diagonal(absent.astype(self.dtype), None, True))
+        return (total, absent) if type(total) is type(precision) else None
+
     def _factor(self) -> Factor:
         definite = self.declared or self.free is not None
         need = Need.DEFINITE if definite else Need.INVERTIBLE

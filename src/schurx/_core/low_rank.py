@@ -1,7 +1,6 @@
 """The operator `base + U diag(d) Uᵀ`."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import block_diag
@@ -10,14 +9,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._numerics import cholesky, dense, effort, sizes
 from .._numerics.batching import proven_or
 from .._numerics.dense import matmul
+from .._numerics.polar import symmetric_root
 from .._numerics.repair import repaired
 from .._numerics.roundoff import (
     asymmetry_leeway,
     leeway,
     safe_sqrt,
     units_of,
-    white_noise,
 )
+from .._numerics.white import split, white_noise
 from . import general, rules
 from .algebra import add, congruence, junk_penalty, scale
 from .capacitance_factor import CapacitanceFactor
@@ -34,12 +34,15 @@ from .inputs import (
     as_square,
     common_dtype,
     expect_shape,
+    is_operator,
+    real_array,
 )
 from .operator import Operator, for_each_member
-from .refusal import Guard, guard_of, passes, require
+from .refusal import NOT_SEMIDEFINITE, Guard, guard_of, is_traced, passes, require
 from .restriction import masked, principal
 from .rows import Rows
 from .woodbury import Core, WoodburyFactor
+from .zero import Zero, with_values
 
 NOT_SYMMETRIC = "The `d` of a `LowRankUpdate` is not symmetric, or it holds NaN."
 NOT_POSITIVE = (
@@ -54,7 +57,8 @@ class LowRankUpdate(Operator):
     which may hold zeros. Any other structured base must be semidefinite.
 
     Args:
-        base: An n × n matrix of any kind, another `LowRankUpdate` included.
+        base: An n × n matrix of any kind, another `LowRankUpdate` included, or a
+            scalar for that multiple of the identity. With 0, `root` has k columns.
         U: An `(n, k)` array.
         d: k weights of either sign, a scalar, or a symmetric `(k, k)` array in place
             of `diag(d)`. The default is ones.
@@ -84,9 +88,10 @@ class LowRankUpdate(Operator):
         positive: bool = False,
     ):
         dtype = common_dtype(base, U, d)
-        self.base = as_square(base, "base", dtype)
         columns = as_array(U, "U", dtype)
         self.U = columns[:, None] if columns.ndim == 1 else columns
+        expect_shape(self.U.shape, (None, None), "U")
+        self.base = _as_base(base, dtype, len(self.U))
         expect_shape(self.U.shape, (self.base.shape[0], None), "U")
         rank = self.U.shape[1]
         weights = as_array(np.ones(rank, dtype) if d is None else d, "d", dtype)
@@ -135,7 +140,9 @@ class LowRankUpdate(Operator):
         return self.replace(base=base, U=self.U if U is None else U)
 
     def merged(self) -> "LowRankUpdate":
-        """Nested updates as one."""
+        """Nested updates as one, over a base that holds values."""
+        if isinstance(self.base, Zero):
+            return self.over(with_values(self.base))
         if not isinstance(self.base, LowRankUpdate):
             return self
         inner = self.base.merged()
@@ -242,8 +249,10 @@ class LowRankUpdate(Operator):
         flat = self.merged()
         if self.is_best_dense():
             return general.dense_root(self).draw(key, count)
-        base_key, own_key = jax.random.split(key)
-        draws = flat.base.draw(base_key, count)
+        base_key, own_key = split(key)
+        draws = jnp.zeros((self.shape[0], count), self.dtype)
+        if not self.is_bare():
+            draws = flat.base.draw(base_key, count)
         if flat.positive:
             draws *= require(flat._has_positive_core(), NOT_POSITIVE)
         if flat.positive and flat.full_core:
@@ -257,6 +266,27 @@ class LowRankUpdate(Operator):
         return _reshape_draws(
             draws, drawn, flat.U, dense.add_diagonal(flat.core, -added)
         )
+
+    def is_bare(self) -> bool:
+        """Whether it is known, before tracing, to be its low-rank term alone."""
+        base = self.base
+        return base.is_bare() if isinstance(base, LowRankUpdate) else type(base) is Zero
+
+    def root(self) -> Operator | None:
+        if not self.is_bare():
+            return None
+        flat = self.merged()
+        if not flat.full_core:
+            valid = require(flat.d >= 0, NOT_SEMIDEFINITE)
+            return Dense(flat.U * (valid * safe_sqrt(flat.d)))
+        root = general.dense_root(Dense(flat.core)).root()
+        return Dense(matmul(flat.U, symmetric_root(root)))
+
+    def _draws_densely(self) -> bool:
+        return self.is_best_dense() or self.merged().base._draws_densely()
+
+    def _subtracts(self) -> bool:
+        return self.base._subtracts()
 
     def _keeps_digits(self) -> bool:
         return True
@@ -273,6 +303,24 @@ class LowRankUpdate(Operator):
         if self.is_best_dense():
             return super().plan()
         return f"Woodbury of rank k = {self.merged().rank}, k base solves + O(nk²)"
+
+
+def _as_base(base: MatrixLike, dtype: np.dtype, n: int) -> Operator:
+    if is_operator(base) or real_array(base, "base").ndim:
+        return as_square(base, "base", dtype)
+    if not is_traced(base) and base == 0:
+        return Zero(n, dtype)
+    return Diagonal(as_array(base, "base", dtype), n)
+
+
+def bare_if_zero(cov: LowRankUpdate) -> LowRankUpdate:
+    """A diagonal that is concrete can be seen to be zero."""
+    base = cov.base
+    if not isinstance(base, Diagonal) or cov._stored or is_traced(base.values):
+        return cov
+    values = np.asarray(base.values).ravel()
+    zero = not values[:1].any() and not values.any()
+    return cov.over(Zero(base.size, base.dtype)) if zero else cov
 
 
 def _reshape_draws(draws: Columns, drawn: Factor, U: Columns, core: Core) -> Columns:
@@ -302,6 +350,6 @@ def _transform(transform: Operator, cov: LowRankUpdate) -> Operator:
 
 @rules.congruences.register(Dense, Dense | Diagonal, priority=-1)
 def _through_a_tall_map(transform: Dense, cov: Dense | Diagonal) -> Operator:
-    zero = Diagonal(jnp.zeros((), cov.dtype), transform.shape[0], True)
+    zero = Zero(transform.shape[0], cov.dtype)
     d = cov.matrix if isinstance(cov, Dense) else cov.values
     return LowRankUpdate(zero, transform.matrix, d, positive=cov.semidefinite)

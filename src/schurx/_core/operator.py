@@ -60,6 +60,7 @@ class Operator(Module, lx.AbstractLinearOperator):
     """The number of axes that each of its own arrays had when it was made."""
 
     _plain: ClassVar[bool] = False
+    _on_a_subspace: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         object.__setattr__(self, "_ranks", self._parts()[0])
@@ -147,8 +148,14 @@ class Operator(Module, lx.AbstractLinearOperator):
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         """Columns drawn from N(0, self). The default asks the factor."""
+        if self._subtracts() and self._draws_densely():
+            return general.settled_root(self).draw(key, count)
         draws = general.factor_of(self, Need.SEMIDEFINITE).draw(key, count)
         return general.dense_root(self).draw(key, count) if draws is None else draws
+
+    def root(self) -> "Operator | None":
+        """An R with `R Rᵀ = self` if it has a structure, or None for a generic one."""
+        return None
 
     def plan(self) -> str:
         """How `factor` works and what it costs, in a line for `explain`."""
@@ -171,6 +178,19 @@ class Operator(Module, lx.AbstractLinearOperator):
     def _guarded(self, valid: Guard) -> "Operator | None":
         """This, spoiled if `valid` is NaN, if that can be done without scaling it."""
         return None
+
+    def _with_room(self, design: "Operator") -> "Operator | None":
+        """A posterior that these concrete readings join at no change of its shapes."""
+        return None
+
+    def _proper(self) -> "Operator":
+        """This with no flat directions, refusing if it has any."""
+        return self
+
+    def _draws_densely(self) -> bool:
+        """Whether a draw takes a dense factorisation of its own size."""
+        kind = type(self)
+        return kind.draw is Operator.draw and kind.factor is Operator.factor
 
     def _is_plain(self) -> bool:
         """Whether it is dense arrays throughout, whose methods compile quickly."""
@@ -274,7 +294,7 @@ class Operator(Module, lx.AbstractLinearOperator):
                 f"{self.shape}. For a variance on the diagonal, use `add_noise`."
             )
         self.refuse_batch("This")
-        return rules.sums(self, jnp.asarray(other, self.dtype))
+        return rules.sums(self, jnp.asarray(other))
 
     __radd__ = __add__
 

@@ -33,7 +33,8 @@ SINGULAR = "The {subject} is singular, to within the rounding of its entries."
 _ADVICE = {
     (SINGULAR, PRECISION): (
         " The field is not anchored: pin or observe a node in each connected "
-        "component, give it a `ground`, or use `intrinsic`."
+        "component, give it a `ground`, or use `intrinsic` with the whole of its null "
+        "space."
     ),
     (SINGULAR, "covariance"): " It has no density and no inverse: use `add_noise`.",
 }

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics import sizes
-from .._numerics.roundoff import white_noise
+from .._numerics.white import split, white_noise
 from .factor import Columns, Factor, Need, Scalar, Vector
 from .general import factor_of
 from .operator import Operator, Wrapper
@@ -106,9 +106,13 @@ class Submatrix(Operator):
         return self.parent.verify(need, inner)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        if self.other_columns is None and not self._is_narrow():
+        if not self._draws_densely():
             return self.rows.take(self.parent.draw(key, count))
         return super().draw(key, count)
+
+    def _draws_densely(self) -> bool:
+        apart = self.other_columns is not None
+        return apart or self._is_narrow() or self.parent._draws_densely()
 
     def _is_narrow(self) -> bool:
         return sizes.is_narrow(len(self.rows), self.rows.size)
@@ -252,9 +256,9 @@ class Masked(Wrapper):
         return super().factor(need) if self.solver is None else self.solver(self, need)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        keep = self.keep[:, None]
-        draws = keep * self.parent.draw(key, count)
-        white = white_noise(jax.random.fold_in(key, 1), draws.shape, self.dtype)
+        keep, (own_key, fill_key) = self.keep[:, None], split(key)
+        draws = keep * self.parent.draw(own_key, count)
+        white = white_noise(fill_key, draws.shape, self.dtype)
         return draws + ~keep * self.fill * white
 
     def plan(self) -> str:

@@ -59,6 +59,15 @@ congruences = Rules()
 updates = Rules()
 """`(prior covariance, Evidence)` to an `Update`, where the pair has a closed form."""
 
+improper_updates = Rules()
+"""The same in place of the covariance form, if the prior may be flat. It is internal."""
+
+roots = Rules()
+"""`(cov, None)` to a root, where it has none of its own. It is internal."""
+
+posterior_roots = Rules()
+"""`(prior covariance, posterior)` to a root with few columns. It is internal."""
+
 variances = Rules()
 """`(prior covariance, request)` to many posterior variances at once. It is internal."""
 

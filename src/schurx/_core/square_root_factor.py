@@ -15,6 +15,7 @@ from .inverse import Inverse
 from .low_rank import LowRankUpdate
 from .operator import Operator
 from .restriction import Masked
+from .zero import Zero
 
 TOO_UNEVEN = (
     "One part of the {subject} is so much wider than another that rounding loses "
@@ -27,7 +28,7 @@ def roughened(operator: Operator, level: Scalar | float) -> Operator:
 
     On the diagonal of the whole, it would drown the noise that we are here to keep.
     """
-    if isinstance(operator, Diagonal | Inverse):  # Rounding leaves these semidefinite.
+    if isinstance(operator, Diagonal | Inverse | Zero):  # These stay semidefinite.
         return operator
     if isinstance(operator, Sum):
         return Sum(roughened(operator.left, level), roughened(operator.right, level))

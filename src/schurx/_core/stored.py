@@ -62,6 +62,12 @@ def _checksums(source: Any, factor: Factor, dtype: jnp.dtype) -> Float[Array, "2
     return jnp.concatenate([jnp.zeros((2, 0), dtype), *sums], axis=1)
 
 
+def _turned(factor: CholeskyFactor, matrix: Any) -> CholeskyFactor:
+    """L is kept as its transpose, whose rows are the columns that LAPACK wants."""
+    fixed = frozen(factor)
+    return dataclasses.replace(fixed, matrix=matrix, frozen=fixed.frozen.T)
+
+
 class Stored(Module):
     """Any array of a pytree may be changed, so a factor vouches only for checksums."""
 
@@ -82,7 +88,7 @@ class Stored(Module):
         portable &= isinstance(factor, CholeskyFactor)
         if isinstance(factor, CholeskyFactor):
             # The operator holds the live matrix, and takes all of the gradient.
-            factor = dataclasses.replace(frozen(factor), matrix=None)  # type: ignore[arg-type]
+            factor = _turned(factor, None)
         checksums = _checksums(source, factor, dtype)[0]
         effort.trust(checksums)
         stored = cls(
@@ -114,5 +120,5 @@ class Stored(Module):
             bound = 256 * roundoff.epsilon(sums.dtype) * sizes
             same &= jnp.all(jnp.abs(sums - lax.stop_gradient(self.checksums)) <= bound)
         if isinstance(factor, CholeskyFactor):
-            factor = dataclasses.replace(frozen(factor), matrix=matrix())
+            factor = _turned(factor, matrix())
         return spoiled(factor, require(same, STALE))

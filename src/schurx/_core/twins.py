@@ -28,6 +28,8 @@ def _key(name: Hashable, arguments: Any) -> Hashable:
     def identity(leaf: Any) -> Hashable:
         if isinstance(leaf, jax.Array):
             return id(leaf)
+        if isinstance(leaf, slice):
+            return repr(leaf)
         array = np.asarray(leaf)  # It could be changed in place.
         hidden = np.ma.getmask(leaf).tobytes()
         return type(leaf).__name__, array.dtype, array.shape, array.tobytes(), hidden

@@ -3,8 +3,10 @@
 import jax.numpy as jnp
 
 from .._core import rules
+from .._core.dense import Dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need, Scalar, Vector
+from .._core.general import dense_root
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
 from .._core.refusal import about, guard_of
@@ -12,6 +14,7 @@ from .._core.restriction import principal
 from .._core.rows import Rows
 from .._core.woodbury import WoodburyFactor
 from .._numerics.dense import matmul
+from .._numerics.polar import symmetric_root
 from .._numerics.roundoff import positive_or_one, raised_to
 from .covariance_form import innovation_cov
 from .evidence import Evidence, Update
@@ -77,6 +80,13 @@ def _update_low_rank(nested: LowRankUpdate, evidence: Evidence) -> Update | None
         shift = own * rows.spread(weights[:, 0]) + matmul(prior.U, coefficients)[:, 0]
         share, (basis, core) = _kept_share(own, data), solver.graded_posterior()
         valid *= guard_of(core)
+        if nested.is_bare() and prior.positive:
+            # With the symmetric root, the columns are a transform filter's ensemble.
+            root = matmul(basis, dense_root(Dense(core)).root())
+            columns = matmul(prior.U, valid * symmetric_root(root))
+            exact = data.noise is None or evidence.some_exact
+            cov = LowRankUpdate(0, data.settled(columns) if exact else columns)
+            return valid * shift, cov
         cov = LowRankUpdate(
             Diagonal(share * own, None, prior.base.semidefinite),
             share[:, None] * matmul(prior.U, basis),

@@ -21,13 +21,13 @@ from .._core.general import (
 )
 from .._core.inputs import (
     MatrixLike,
-    Precise,
     VectorLike,
     as_array,
     as_covariance,
     as_gaussian,
     as_operator,
     as_rows,
+    as_vectors,
     common_dtype,
     complement,
 )
@@ -47,7 +47,7 @@ from .._core.rows import Rows
 from .._numerics import dense, effort, roundoff, sizes
 from .._numerics.batching import map_chunks
 from .evidence import guarded_update
-from .model import Model
+from .model import Model, for_each_data_set
 from .posterior import Posterior
 from .precision_form import pin_and_drop
 from .update import condition, verified_evidence, verified_prior
@@ -64,10 +64,11 @@ def conditional(
     it is `inv(Q_aa)`. `cov` may be singular if the values agree with it.
 
     Args:
-        loc: The mean, `(n,)`.
+        loc: The mean: a scalar or `(*batch, n)`.
         cov: The covariance, n × n.
-        obs_idx: Distinct indices in any order, or a concrete boolean mask.
-        obs_values: One value for each index.
+        obs_idx: b distinct indices in any order, a slice, or a concrete boolean mask.
+        obs_values: `(*batch, b)`. A batch gives a mean for each data set, from one
+            factorisation, and one covariance.
 
     Examples:
         >>> import schurx as sx
@@ -76,9 +77,9 @@ def conditional(
         [0.45] [1.5]
     """
     dtype = common_dtype(loc, cov, obs_values)
-    mean, cov = as_gaussian(loc, cov, dtype)
+    mean, cov = as_gaussian(loc, cov, dtype, batch=True)
     seen, valid = as_rows(obs_idx, "obs_idx", cov.shape[0], repeats=False)
-    values = Precise.of(obs_values, "obs_values", dtype, (len(seen),))
+    values = as_vectors(obs_values, "obs_values", dtype, len(seen))
     design, everything = Picker(seen, dtype), Rows(len(seen))
     model = Model(mean, cov, design, values, None, everything, valid, "obs_values")
     return _conditional(model, complement(seen))
@@ -96,6 +97,10 @@ def _in_order(model: Model) -> Model:
 
 @checked
 def _conditional(model: Model, kept: Rows) -> tuple[Array, Operator]:
+    return for_each_data_set(lambda one: _given_one_data_set(one, kept), model)
+
+
+def _given_one_data_set(model: Model, kept: Rows) -> tuple[Array, Operator]:
     """`observe` with no noise, less the variables that were seen."""
     evidence, valid = verified_evidence(_in_order(model), "For gaps, use `impute`.")
     prior, loc = model.cov, kept.take(model.loc.value)
@@ -128,7 +133,7 @@ def marginal(
         >>> sx.inv(ends).as_matrix().round(6).tolist()
         [[0.5, -0.5], [-0.5, 0.5]]
     """
-    mean, cov = as_gaussian(loc, cov, common_dtype(loc, cov))
+    mean, cov = as_gaussian(loc, cov, common_dtype(loc, cov), batch=True)
     kept, valid = as_rows(idx, "idx", cov.shape[0], repeats=False)
     eliminate = (
         isinstance(cov, Inverse)
@@ -144,9 +149,10 @@ def marginal(
 def _marginal(
     loc: Vector, cov: Operator, kept: Rows, hidden: Rows | None, valid: Guard
 ) -> tuple[Array, Operator]:
-    valid *= require_finite(kept.take(loc), "loc")
+    mean, n = kept.take(loc, loc.ndim - 1), kept.size
+    valid *= require_finite(mean, "loc")
     if hidden is None:
-        return valid * kept.take(loc), guarded(principal(cov, kept), valid)
+        return valid * mean, guarded(principal(cov, kept), valid)
     assert isinstance(cov, Inverse)
     precision = cov.precision
     valid *= verified(cov, Need.SYMMETRIC)
@@ -155,17 +161,17 @@ def _marginal(
 
     def rows(index: Array) -> Array:
         """Some rows of `Q_ab Q_bb⁻¹ Q_ba`, each followed by the size of its terms."""
-        response = factor.solve(precision.block(hidden, Rows(len(loc), index)))
+        response = factor.solve(precision.block(hidden, Rows(n, index)))
         size = jnp.sum(response.T**2 * hidden.take(magnitude), 1, keepdims=True)
         return jnp.concatenate([back.matmul(response).T, size], axis=1)
 
-    found = map_chunks(rows, kept.indices(), len(loc))
+    found = map_chunks(rows, kept.indices(), n)
     schur = dense.symmetrize(precision.block(kept, kept) - found[:, :-1])
     terms = lax.stop_gradient(kept.take(magnitude) + found[:, -1])
     valid *= guard_of(schur) * unless_cancelled(dense.diagonal(schur), terms)
     # Every hidden node adds its round-off, which must not pass for an anchor.
     result = Difference(valid * schur, True, terms=terms)
-    return valid * kept.take(loc), cov.replace(precision=result)
+    return valid * mean, cov.replace(precision=result)
 
 
 def schur_complement(

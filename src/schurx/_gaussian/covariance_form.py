@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -16,7 +15,7 @@ from .._core.operator import Operator
 from .._core.refusal import Guard, require, unless_cancelled
 from .._core.restriction import masked, submatrix
 from .._core.rows import Rows
-from .._numerics import dense, effort, roundoff, sizes
+from .._numerics import dense, effort, roundoff, sizes, white
 from .._numerics.batching import map_chunks
 from .evidence import Evidence, Readings
 
@@ -173,7 +172,7 @@ class CovarianceForm:
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         """Matheron's rule: draw from the prior, and update the draw."""
-        prior_key, noise_key = jax.random.split(key)
+        prior_key, noise_key = white.split(key)
         field, noise = self.prior.draw(prior_key, count), self.evidence.noise
         data = self._read(field)
         error = (

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._core import rules
 from .._core.checked import checked
 from .._core.factor import Factor, Need, Scalar, Vector
-from .._core.general import factor_of, variances_of
+from .._core.general import factor_of, variances_of, verified
 from .._core.inputs import (
     MatrixLike,
     Precise,
@@ -19,14 +19,22 @@ from .._core.inputs import (
     as_covariance,
     as_gaussian,
     as_mask,
+    as_mean,
+    as_vectors,
+    batch_of,
     common_dtype,
-    expect_shape,
 )
+from .._core.inverse import InverseFactor
 from .._core.operator import Operator
-from .._core.refusal import about, require_finite
+from .._core.refusal import SINGULAR, about, require, require_finite
 from .._core.restriction import masked
 from .._core.rows import Rows
 from .evidence import LOG_2PI
+
+NEEDED = (
+    "An entry has an infinite variance given the others, since it alone determines a "
+    "flat direction."
+)
 
 
 def _density(cov: Operator) -> tuple[Factor, Scalar | int]:
@@ -43,7 +51,7 @@ def log_prob(
     """`log N(x | loc, cov)`, from one factorisation. No jitter is added.
 
     Args:
-        loc: The mean, `(n,)`.
+        loc: The mean: a scalar or `(*batch, n)`.
         cov: A positive definite covariance, n × n.
         x: Points, `(*batch, n)`.
         mask: `(n,)`, true for the entries that count. The others may hold NaN.
@@ -54,15 +62,14 @@ def log_prob(
         -2.7205
     """
     dtype = common_dtype(loc, cov, x)
-    mean, cov = as_gaussian(loc, cov, dtype)
-    points, n = Precise.of(x, "x", dtype, None), cov.shape[0]
-    expect_shape(points.value.shape, (*points.value.shape[:-1], n), "x")
-    return _log_prob(mean, cov, points, as_mask(mask, "mask", n))
+    mean, cov = as_gaussian(loc, cov, dtype, batch=True)
+    points = as_vectors(x, "x", dtype, cov.shape[0])
+    return _log_prob(mean, cov, points, as_mask(mask, "mask", cov.shape[0]))
 
 
 @checked
 def _log_prob(loc: Precise, cov: Operator, points: Precise, mask: Rows) -> Array:
-    batch, n = points.value.shape[:-1], cov.shape[0]
+    batch, n = batch_of(loc, points, "x"), cov.shape[0]
     residual = mask.take(points.minus(loc).reshape(math.prod(batch), n).T)
     count = jnp.sum(mask.flags(), dtype=cov.dtype)
     # These only name the cause of an error: they must not spoil the whole batch.
@@ -71,8 +78,50 @@ def _log_prob(loc: Precise, cov: Operator, points: Precise, mask: Rows) -> Array
     factor, missing = _density(masked(cov, mask))
     # Each point answers for itself: a NaN in one leaves the others right.
     distance = factor.inv_quad(residual) + 0 * jnp.sum(residual, axis=0)
-    constant = factor.logdet() + (count - missing) * LOG_2PI
+    constant = factor.log_volume() + (count - missing) * LOG_2PI
     return -0.5 * (distance + constant).reshape(batch)
+
+
+def leave_one_out(
+    loc: VectorLike, cov: MatrixLike, y: VectorLike
+) -> tuple[Float[Array, "*batch n"], Vector]:
+    """The mean and variance of each entry of `y`, given all the others.
+
+    With `P = cov⁻¹` they are `y − P (y − loc) / diag(P)` and `1 / diag(P)`, from one
+    factorisation (Rasmussen and Williams 2006, section 5.4.2). Flat directions are
+    estimated afresh without each entry.
+
+    Args:
+        loc: The mean: a scalar or `(*batch, n)`.
+        cov: The positive definite covariance of `y`, noise included.
+        y: The data, `(*batch, n)`. A batch shares its variances.
+
+    Examples:
+        >>> import schurx as sx
+        >>> means, variances = sx.leave_one_out(0, [[2, 1], [1, 2]], [1, 3])
+        >>> means.round(6).tolist(), variances.round(6).tolist()
+        ([1.5, 0.5], [1.5, 1.5])
+    """
+    dtype = common_dtype(loc, cov, y)
+    mean, cov = as_gaussian(loc, cov, dtype, batch=True)
+    return _leave_one_out(mean, cov, as_vectors(y, "y", dtype, cov.shape[0]))
+
+
+@checked
+def _leave_one_out(loc: Precise, cov: Operator, y: Precise) -> tuple[Array, Vector]:
+    batch, n = batch_of(loc, y, "y"), cov.shape[0]
+    residual = y.minus(loc).reshape(math.prod(batch), n).T
+    require_finite(loc.value, "loc")
+    require_finite(residual, "y", "Take the `marginal` of the entries that were seen.")
+    factor, missing = _density(cov)
+    with about("covariance"):
+        valid = require(missing == 0, SINGULAR)
+        if isinstance(factor, InverseFactor):  # Its solves check nothing.
+            valid *= verified(cov, Need.SEMIDEFINITE)
+        precision = factor.inverse_diagonal()
+        precision *= valid * require(precision > 0, NEEDED)
+    surprise = factor.solve(residual).T / precision + 0 * residual.sum(0)[:, None]
+    return y.value - surprise.reshape(*batch, n), 1 / precision
 
 
 def entropy(cov: MatrixLike) -> Scalar:
@@ -108,7 +157,7 @@ def dist_kl_divergence(
     dtype = common_dtype(p_loc, p_cov, q_loc, q_cov)
     p_mean, p_cov = as_gaussian(p_loc, p_cov, dtype, "p_")
     q_cov = as_covariance(q_cov, "q_cov", dtype, p_cov.shape[0])
-    q_mean = Precise.of(q_loc, "q_loc", dtype, p_cov.shape[:1])
+    q_mean = as_mean(q_loc, "q_loc", dtype, p_cov.shape[0])
     return _divergence(p_mean, p_cov, q_mean, q_cov)
 
 
@@ -140,7 +189,7 @@ def _variance(cov: Operator) -> Vector:
 def sample(
     key: PRNGKeyArray, loc: VectorLike, cov: MatrixLike, shape: int | Sequence[int] = ()
 ) -> Float[Array, "*shape n"]:
-    """Exact draws of shape `(*shape, n)`, differentiable in `loc` and `cov`.
+    """Exact draws, `(*shape, *loc.shape)`, differentiable in `loc` and `cov`.
 
     `cov` may be singular. A lazy posterior is drawn from its prior and then updated
     (Matheron's rule), so it costs no more than the prior's structure does.
@@ -153,7 +202,7 @@ def sample(
     sizes = tuple(map(operator.index, np.atleast_1d(shape)))
     if min(sizes, default=0) < 0:
         raise ValueError(f"`shape` is {sizes}, but its sizes cannot be negative.")
-    mean, cov = as_gaussian(loc, cov, common_dtype(loc, cov))
+    mean, cov = as_gaussian(loc, cov, common_dtype(loc, cov), batch=True)
     return _sample(key, mean.value, cov, sizes)
 
 
@@ -161,5 +210,5 @@ def sample(
 def _sample(key: PRNGKeyArray, loc: Vector, cov: Operator, shape: tuple) -> Array:
     valid = require_finite(loc, "loc")
     with about("covariance"):
-        draws = cov.draw(key, math.prod(shape))
-    return valid * (loc + draws.T.reshape(*shape, len(loc)))
+        draws = cov.draw(key, math.prod(shape + loc.shape[:-1]))
+    return valid * (loc + draws.T.reshape(*shape, *loc.shape))

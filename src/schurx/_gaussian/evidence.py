@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.algebra import Picker, guarded
 from .._core.diagonal import Diagonal
-from .._core.factor import Factor, Scalar, Vector
+from .._core.factor import Columns, Factor, Scalar, Vector
 from .._core.module import Module
 from .._core.operator import Operator
 from .._core.refusal import SINGULAR, Guard, require
@@ -54,6 +54,16 @@ def guarded_update(update: Update, valid: Guard) -> Update:
     return Update(posterior, lambda: valid * update.log_evidence())
 
 
+class Earlier(NamedTuple):
+    """The factor of the first rows' covariance, and the rows that it was made for."""
+
+    lower: Float[Array, "k k"]
+    jitter: Float[Array, " k"]
+    seen: Bool[Array, " k"]
+    variances: Float[Array, " k"]
+    valid: Scalar
+
+
 class Evidence(Module):
     """`residual = design x + ε` for a zero-mean x, with `ε ~ N(0, noise)`.
 
@@ -74,6 +84,8 @@ class Evidence(Module):
     """Whether repeats have been pooled."""
     some_exact: bool = eqx.field(static=True, default=False)
     """Whether some noise is known, before tracing, to be zero."""
+    earlier: Earlier | None = None
+    """Work that need not be done again, when readings join a posterior's."""
 
     def replace(self, **changes: object) -> "Evidence":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
@@ -105,6 +117,19 @@ class Evidence(Module):
     def has_exact_rows(self) -> Bool[Array, ""]:
         return jnp.any(self.seen & (self.noise is None or self.noise.diagonal() == 0))
 
+    def without_data(self) -> "Evidence":
+        blank = jnp.zeros_like(self.residual)
+        return self.replace(residual=blank, size=blank, earlier=None)
+
+    def settled(self, x: Columns) -> Columns:
+        """`x`, with exact zeros at the variables that were read exactly."""
+        rows, noise = self.rows, self.noise
+        if rows is None:
+            return x
+        exact = rows.flags() if noise is None else noise.diagonal() == 0
+        known = rows.spread(exact.astype(jnp.int32)) > 0
+        return x - lax.stop_gradient(known[:, None] * x)
+
     def by_variable(self) -> "Evidence | None":
         """Independent readings as one row for each variable and a mask, or None."""
         rows, noise = self.rows, self.noise
@@ -128,7 +153,7 @@ class Evidence(Module):
     def log_density(self, factor: Factor) -> Scalar:
         """The density of the residual, given the factor of its masked covariance."""
         distance = factor.inv_quad(self.residual[:, None])[0]
-        return -0.5 * (distance + factor.logdet() + self.count * LOG_2PI)
+        return -0.5 * (distance + factor.log_volume() + self.count * LOG_2PI)
 
     def verify_fit(
         self,

@@ -23,6 +23,7 @@ from .._core.dense import Dense, is_dense
 from .._core.dense_factor import CholeskyFactor
 from .._core.diagonal import Diagonal
 from .._core.factor import Scalar, Vector, frozen
+from .._core.flat import Flat
 from .._core.general import dense_root, densified
 from .._core.inverse import Inverse
 from .._core.low_rank import LowRankUpdate
@@ -33,9 +34,10 @@ from .._core.rows import Rows
 from .._core.square_root_factor import SquareRootFactor
 from .._numerics import roundoff, sizes
 from .covariance_form import TOO_VAGUE, innovation_cov
-from .evidence import Evidence, Update, guarded_update
-from .posterior import Posterior, update_in_covariance_form
-from .update import condition, update
+from .evidence import Earlier, Evidence, Update, guarded_update
+from .extension import resized, resized_factor
+from .posterior import Posterior, restored, update_in_covariance_form
+from .update import condition, update, verified_prior
 from .written_out import written_out
 
 Combination = Sum | Scaled | Congruence | LowRankUpdate
@@ -45,11 +47,16 @@ def _is_large(prior: Operator, evidence: Evidence) -> bool:
     """Whether there are so many rows that only the prior's structure can take them."""
     m, n = evidence.design.shape
     few = sizes.is_tiny(m) or sizes.is_few(m, n) or isinstance(evidence.design, Dense)
-    return not (few or is_dense(prior))
+    return not (few or is_dense(prior) or prior._draws_densely())
 
 
 @rules.updates.register(Posterior, priority=20)
 def _update(cov: Posterior, evidence: Evidence) -> Update | None:
+    # On its own, the finite part of a posterior must not bring back what was flat.
+    return None if isinstance(cov.prior, Flat) else joined_update(cov, evidence)
+
+
+def joined_update(cov: Posterior, evidence: Evidence) -> Update | None:
     prior, old, new = cov.prior, cov.model, _on_every_variable(evidence, cov.kept)
     large, was_large = _is_large(prior, new), _is_large(prior, old)
     if was_large and not large:
@@ -61,7 +68,13 @@ def _update(cov: Posterior, evidence: Evidence) -> Update | None:
 
     def joined() -> tuple[Vector, Operator]:
         if both is not None:
-            return condition(prior, both).posterior()
+            data = resized(both, cov.room)
+            earlier = _earlier_work(cov, len(data.mask) - len(new.mask))
+            if earlier is None or data.variances is None:
+                return condition(prior, data).posterior()
+            # The old rows were checked when they were factorised.
+            found = update(prior, data.replace(earlier=earlier))
+            return guarded_update(found, verified_prior(prior, new)).posterior()
         # The order of evidence does not matter, so the structure takes the new first.
         first, between = condition(prior, new).posterior()
         second, result = update(between, old.after(first)).posterior()
@@ -76,7 +89,7 @@ def _update(cov: Posterior, evidence: Evidence) -> Update | None:
         return cov.kept.take(shift), principal(result, cov.kept)
 
     def log_evidence() -> Scalar:
-        if not large:
+        if not large and cov._is_proper():
             return update_in_covariance_form(cov, evidence).log_evidence()
         before = update(prior, old).log_evidence()
         if both is not None:
@@ -90,6 +103,19 @@ def _update(cov: Posterior, evidence: Evidence) -> Update | None:
         )
 
     return guarded_update(Update(posterior, log_evidence), cov.guard())
+
+
+def _earlier_work(cov: Posterior, rows: int) -> Earlier | None:
+    """The stored factor, for old readings that now take up so many rows."""
+    stored, old = cov.innovation, cov.model
+    base = cov.prior.finite if isinstance(cov.prior, Flat) else cov.prior
+    if stored is None or not isinstance(stored.factor, CholeskyFactor):
+        return None
+    if isinstance(base, Inverse) or sizes.is_tiny(len(old.mask)):
+        return None
+    factor = restored(stored, base, old)
+    assert isinstance(factor, CholeskyFactor)
+    return None if old.variances is None else resized_factor(factor, old, rows)
 
 
 def _on_every_variable(evidence: Evidence, kept: Rows) -> Evidence:
@@ -136,7 +162,8 @@ def _stacked(old: Evidence, new: Evidence) -> Evidence | None:
     unmasked = old.mask.keep is None and new.mask.keep is None
     mask = Rows(m, None, None if unmasked else joined([old.seen, new.seen]))
     data = joined([old.residual, new.residual]), joined([old.size, new.size])
-    return Evidence(design, *data, noise, mask)
+    exact = any(each.noise is None or each.some_exact for each in pair)
+    return Evidence(design, *data, noise, mask, some_exact=exact)
 
 
 def _posteriors_in(operator: Operator) -> list[Posterior]:
@@ -148,19 +175,26 @@ def _posteriors_in(operator: Operator) -> list[Posterior]:
 
 @rules.updates.register(Combination, priority=30)
 def _update_a_combination(prior: Operator, evidence: Evidence) -> Update | None:
-    """A posterior that was scaled, mapped or added to is first written out."""
+    plain, valid = unnested(prior, evidence)
+    return None if plain is prior else guarded_update(update(plain, evidence), valid)
+
+
+def unnested(prior: Operator, evidence: Evidence) -> tuple[Operator, Guard]:
+    """A posterior that was scaled, mapped or added to, written out if it can be.
+
+    If not, there is one level of nesting, which the next update leaves as it is.
+    """
     (m, n), posteriors = evidence.design.shape, _posteriors_in(prior)
     if not posteriors:
-        return None
+        return prior, 1.0
     plain = prior if sizes.is_small(n) else _with_downdates(prior)
     # So many readings of a lazy posterior need an array of that size in any case.
     formed = 2 * m > n and sizes.fits_in_reserve(n, n) and _posteriors_in(plain)
     if sizes.is_small(n) or formed:
-        return update(written_out(prior), evidence)
+        return written_out(prior), 1.0
     if plain is prior:
-        return None  # One level of nesting, which the next update leaves as it is.
-    valid = _verify_downdates(plain, posteriors, evidence)
-    return guarded_update(update(plain, evidence), valid)
+        return prior, 1.0
+    return plain, _verify_downdates(plain, posteriors, evidence)
 
 
 def _with_downdates(operator: Operator) -> Operator:
@@ -186,7 +220,8 @@ def _as_a_downdate(cov: Posterior) -> Operator:
     if precision is not None:
         return Inverse(precision).promised()
     m, n = cov.model.design.shape
-    if isinstance(cov.prior, Inverse) or not (sizes.is_tiny(m) or sizes.is_few(m, n)):
+    few = sizes.is_tiny(m) or sizes.is_few(m, n)
+    if isinstance(cov.prior, Inverse) or type(cov) is not Posterior or not few:
         return cov
     form = cov.form()
     factor = form.factor

@@ -1,6 +1,8 @@
 """The arguments of a call that conditions, converted but not yet checked."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,8 @@ from .._core.inputs import (
     as_mask,
     as_operator,
     as_rows,
+    as_vectors,
+    batch_of,
     common_dtype,
     is_operator,
     real_array,
@@ -27,7 +31,10 @@ from .._core.operator import Operator
 from .._core.refusal import Guard
 from .._core.rows import Rows
 from .._numerics import sizes
+from .._numerics.batching import each_and_first
 from .noise import NoiseLike, as_noise
+
+T = TypeVar("T")
 
 
 class Model(NamedTuple):
@@ -45,6 +52,31 @@ class Model(NamedTuple):
     """What the caller calls the data."""
     some_exact: bool = False
 
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return batch_of(self.loc, self.data, self.name)
+
+
+def for_each_data_set(
+    function: Callable[[Model], tuple[Array, T]], model: Model
+) -> tuple[Array, T]:
+    """An array for each data set of a batch, and a covariance that all of them share."""
+    batch = model.batch
+    if not batch:
+        return function(model)
+
+    def stacked(x: Array) -> Array:
+        rows = jnp.broadcast_to(x, (*batch, x.shape[-1]))
+        # The covariance comes from data that no fault in the others can spoil.
+        return jnp.pad(rows.reshape(math.prod(batch), x.shape[-1]), ((1, 0), (0, 0)))
+
+    each, common = each_and_first(
+        lambda loc, data: function(model._replace(loc=loc, data=data)),
+        model.loc.map(stacked),
+        model.data.map(stacked),
+    )
+    return each[1:].reshape(*batch, *each.shape[1:]), common
+
 
 def converted(
     loc: VectorLike,
@@ -56,10 +88,10 @@ def converted(
     name: str = "y",
 ) -> Model:
     dtype = common_dtype(loc, cov, H, y, noise)
-    mean, cov = as_gaussian(loc, cov, dtype)
+    mean, cov = as_gaussian(loc, cov, dtype, batch=True)
     design, valid = _as_design(H, dtype, cov.shape[0])
     m = design.shape[0]
-    data = Precise.of(y, name, dtype, (m,))
+    data = as_vectors(y, name, dtype, m)
     if isinstance(design, Dense) and not is_operator(H):
         data = _less_the_cast_of(real_array(H, "H"), real_array(loc, "loc"), data)
     spread, zeros = (None, m) if noise is None else as_noise(noise, dtype, m)
@@ -73,7 +105,7 @@ def _as_design(
 ) -> tuple[Operator, Guard]:
     if H is None:
         return Picker(Rows(n), jnp.dtype(dtype)), 1.0
-    if not is_operator(H) and real_array(H, "H").ndim == 1:
+    if isinstance(H, slice) or (not is_operator(H) and real_array(H, "H").ndim == 1):
         rows, valid = as_rows(H, "H", n, repeats=True)
         return Picker(rows, jnp.dtype(dtype)), valid
     return as_operator(H, "H", dtype, (None, n)), 1.0
@@ -91,16 +123,20 @@ def _less_the_cast_of(
         return y
     if H.dtype != np.float64 or not loc.any():
         return y
-    lost = np.nan_to_num((H - H.astype(y.rest.dtype)) @ loc, posinf=0, neginf=0)
+    means = np.broadcast_to(loc, (*loc.shape[:-1], H.shape[1]))
+    lost = np.nan_to_num(means @ (H - H.astype(y.rest.dtype)).T, posinf=0, neginf=0)
     return y._replace(rest=y.rest - lost.astype(y.rest.dtype))
 
 
 def padded(model: Model) -> Model:
-    """With unseen rows added, so that nearby numbers of readings share a program.
+    """With unseen rows in front, so that nearby numbers of readings share a program.
 
-    For concrete arguments only. A posterior would pile up the padding of each step.
+    For concrete arguments only. Later readings take the place of those rows.
     """
     design, noise, (m, n) = model.design, model.noise, model.design.shape
+    roomy = model.cov._with_room(design)
+    if roomy is not None:
+        return model._replace(cov=roomy)
     listed = isinstance(design, Picker) and design.rows.index is not None
     independent = noise is None or isinstance(noise, Diagonal)
     extra = sizes.padded_readings(m, n) - m
@@ -108,18 +144,20 @@ def padded(model: Model) -> Model:
     if not (listed or stored) or not independent or model.cov._subtracts() or extra < 0:
         return model
 
-    def longer(x: Array, fill: float = 0) -> np.ndarray:
-        return np.concatenate([x, np.full((extra, *x.shape[1:]), fill, x.dtype)])
+    def longer(x: Array, fill: float = 0, axis: int = -1) -> np.ndarray:
+        shape = list(x.shape)
+        shape[axis] = extra
+        return np.concatenate([np.full(shape, fill, x.dtype), x], axis)
 
     if isinstance(design, Picker):
         index, unique = np.asarray(design.rows.index), design.rows.unique
         spare = np.setdiff1d(np.arange(m + extra), index) if unique else np.zeros(extra)
-        index = np.concatenate([index, spare[:extra].astype(index.dtype)])
+        index = np.concatenate([spare[:extra].astype(index.dtype), index])
         design = design.replace(rows=Rows(n, index, unique=unique))  # type: ignore[arg-type]
     else:
         assert isinstance(design, Dense)
         design = design.replace(
-            entries=jax.device_put(longer(design.entries)), declared=False
+            entries=jax.device_put(longer(design.entries, axis=0)), declared=False
         )
     if isinstance(noise, Diagonal):
         values = (

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._core import general
-from .._core.algebra import guarded
+from .._core import general, rules
+from .._core.algebra import Picker, guarded
 from .._core.dense import Dense, is_dense
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
 from .._core.general import densified, factor_of, verdict
 from .._core.inverse import Inverse, InverseFactor
 from .._core.operator import Operator
-from .._core.refusal import Guard, about, guard_of
+from .._core.refusal import Guard, about, guard_of, passes
 from .._core.restriction import masked, principal
 from .._core.rows import Rows
 from .._core.square_root_factor import SquareRootFactor
@@ -23,12 +23,15 @@ from .._numerics import effort, sizes
 from .._numerics.effort import Effort
 from .covariance_form import CovarianceForm, innovation_cov
 from .evidence import Evidence, Update
+from .extension import extended
 from .precision_form import informed, noise_weight, stiffened
 from .square_root_form import SquareRootForm
 from .tall import without_surplus
 
 
-def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
+def update_in_covariance_form(
+    prior: Operator, evidence: Evidence, kind: "type[Posterior] | None" = None
+) -> Update:
     """The general update, at the cost of factorising the covariance S of the data."""
 
     factors: list[Factor] = []
@@ -41,17 +44,9 @@ def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
         magnitude, misfit = form.innovation.magnitude(), form.misfit(weights[:, 0])
         valid = data.verify_fit(form.factor, weights[:, 0], magnitude, misfit)
         valid = jnp.asarray(valid * guard_of(weights), prior.dtype)
-        blank = jnp.zeros_like(evidence.residual)
-        model = evidence.replace(residual=blank, size=blank)
-        stored = None
-        # Forming S through a matrix is the dear part of a small filter's step.
-        mapped = isinstance(evidence.design, Dense) and sizes.is_tiny(len(shift))
-        if not sizes.is_tiny(len(blank)) or (mapped and effort.assumes()):
-            portable = not (
-                form.innovation._keeps_digits() or isinstance(prior, Inverse)
-            )
-            stored = Stored.of(form.factor, _source(prior, model), portable)
-        cov = Posterior(prior, model, Rows(prior.shape[0]), valid, stored)
+        model, every = evidence.without_data(), Rows(prior.shape[0])
+        stored = stored_for(form.factor, prior, model)
+        cov = (kind or Posterior)(prior, model, every, valid, stored)
         return valid * (start + shift[:, 0]), cov
 
     def log_evidence() -> Scalar:
@@ -59,23 +54,47 @@ def update_in_covariance_form(prior: Operator, evidence: Evidence) -> Update:
             return evidence.log_density(without_jitter(factors[0]))
         shared = prior.factorised() if isinstance(prior, Inverse) else prior
         data, log_remainder = without_surplus(prior, evidence)
-        return data.log_density(_factor(shared, data, Need.DEFINITE)) + log_remainder()
+        factor = data_factor(shared, data, Need.DEFINITE)
+        return data.log_density(factor) + log_remainder()
 
     return Update(posterior, log_evidence)
 
 
-def _factor(prior: Operator, evidence: Evidence, need: Need) -> Factor:
+def data_factor(prior: Operator, evidence: Evidence, need: Need) -> Factor:
+    """The factor of S."""
     innovation = innovation_cov(prior, evidence)
     small = sizes.is_small(innovation.shape[0]) and general.is_refinable(innovation)
-    with about("covariance"):
-        if innovation._stored or not (small or isinstance(innovation, Dense)):
-            return factor_of(innovation, need)
-        # The parts have been verified already.
-        if small and effort.is_careful():
-            return SquareRootFactor.of(innovation, need)
+
+    def afresh() -> CholeskyFactor:  # The parts have been verified already.
         doubtful = small and effort.is_provisional(innovation.dtype, True)
         matrix, magnitude = densified(innovation), innovation.magnitude()
         return CholeskyFactor.of(matrix, magnitude, need, doubtful)
+
+    with about("covariance"):
+        if small and effort.is_careful() and not innovation._stored:
+            return SquareRootFactor.of(innovation, need)
+        if evidence.earlier is not None and need.allows_jitter:
+            return extended(innovation, evidence, afresh)
+        if innovation._stored or not (small or isinstance(innovation, Dense)):
+            return factor_of(innovation, need)
+        return afresh()
+
+
+def stored_for(factor: Factor, prior: Operator, model: Evidence) -> Stored | None:
+    """The factor of S as a posterior keeps it, unless it is as quick to make again."""
+    m, n = model.design.shape
+    # Forming S through a matrix is the dear part of a small filter's step.
+    mapped = isinstance(model.design, Dense) and sizes.is_tiny(n)
+    if sizes.is_tiny(m) and not (mapped and effort.assumes()):
+        return None
+    graded = innovation_cov(prior, model)._keeps_digits() or isinstance(prior, Inverse)
+    return Stored.of(factor, _source(prior, model), not graded)
+
+
+def restored(stored: Stored, prior: Operator, model: Evidence) -> Factor:
+    return stored.restore(
+        _source(prior, model), lambda: densified(innovation_cov(prior, model))
+    )
 
 
 def _source(prior: Operator, evidence: Evidence) -> tuple:
@@ -95,7 +114,8 @@ def _solved(
     """The form that this attempt works in, and a shift that it has already made."""
     start: Vector | float = 0.0
     source = None if stored is None else _source(prior, evidence)
-    evidence = without_surplus(prior, evidence).evidence
+    if stored is None:
+        evidence = without_surplus(prior, evidence).evidence
     if isinstance(prior, Inverse):
         # A precision may be singular until it has taken part of the readings.
         if effort.reached(Effort.CAREFUL):
@@ -109,7 +129,7 @@ def _solved(
         else:
             prior = prior.factorised()
     if stored is None:
-        factor = _factor(prior, evidence, Need.SEMIDEFINITE)
+        factor = data_factor(prior, evidence, Need.SEMIDEFINITE)
     else:
         factor = stored.restore(
             source, lambda: densified(innovation_cov(prior, evidence))
@@ -133,6 +153,8 @@ class Posterior(Operator):
     """The factor of S, unless that is as quick to make again."""
     complete: bool = eqx.field(static=True, default=True)
     """Whether `kept` leaves out only variables that were read exactly."""
+    room: int = eqx.field(static=True, default=0)
+    """If set, how many rows there are to be once the next readings have joined."""
     _plain = True
 
     @property
@@ -151,6 +173,24 @@ class Posterior(Operator):
         return effort.once(
             (self,), lambda: _solved(self.prior, self.model, self.innovation)[1]
         )
+
+    def _is_proper(self) -> bool:
+        """Whether it is `form()` that gives its entries."""
+        return True
+
+    def _with_room(self, design: Operator) -> Operator | None:
+        old, (m, n), new = self.model, self.model.design.shape, design.shape[0]
+        keep = old.mask.keep
+        spare = 0 if keep is None else int(np.argmax(keep))
+        room = m if spare >= new else sizes.room_for(m - spare + new)
+        if old.rows is not None and isinstance(design, Picker):
+            room = min(room, n)
+            fits = m - spare + new <= n
+        else:
+            fits = isinstance(old.design, Dense) and isinstance(design, Dense)
+        # Spare rows must not look like more readings than a structure takes densely.
+        plain = self.prior._draws_densely() or sizes.is_few(room, n)
+        return self.replace(room=room) if fits and plain and 0 < new < room else None
 
     def guard(self) -> Scalar:
         return 0 * jax.lax.stop_gradient(self.valid) + 1
@@ -185,12 +225,26 @@ class Posterior(Operator):
         def semidefinite() -> Array:
             if sizes.is_tiny(len(rows)) or is_dense(self.prior):
                 return general.block_is_semidefinite(self, rows)
-            inner = rows.listed().within(self.kept).keeping(rows.switches())
-            return general.holds(self.prior, need, inner)
+            return passes(lambda: self._verify_prior(need, rows))
 
         return self.guard() * verdict(need, True, semidefinite)
 
+    def _verify_prior(self, need: Need, rows: Rows) -> Guard:
+        inner = rows.listed().within(self.kept).keeping(rows.switches())
+        return general.verified(self.prior, need, inner)
+
+    def _draws_densely(self) -> bool:
+        """Whether its own entries cost less than a draw of the whole prior."""
+        (m, n), count = self.model.design.shape, len(self.kept)
+        few = sizes.is_small(count) and sizes.is_narrow(count, n) and sizes.is_few(m, n)
+        return count < n and (few or self.prior._draws_densely())
+
+    def root(self) -> Operator | None:
+        return rules.posterior_roots(self.prior, self)
+
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
+        if self._draws_densely():
+            return general.settled_root(self).draw(key, count)
         return self.guard() * self.kept.take(self.form().draw(key, count))
 
     def inverse(self) -> Operator | None:

@@ -108,8 +108,18 @@ def precision_log_evidence(
 ) -> Scalar:
     """`data_terms` is −2 log p(y | x) at the posterior mean."""
     energy = jnp.sum(shift * prior.precision.matmul(shift[:, None])[:, 0])
-    volume = updated.logdet() - precision_factor(prior.free_precision()).logdet()
+    proper, flat = _without_flat_variables(prior)
+    volume = updated.logdet() - precision_factor(proper).logdet() - flat * LOG_2PI
     return -0.5 * (data_terms + energy + volume)
+
+
+def _without_flat_variables(cov: Inverse) -> tuple[Operator, Scalar | int]:
+    """The free precision with 1 for each row of zeros, and how many those are."""
+    filled = cov.filled()
+    if filled is None:
+        return cov.free_precision(), 0
+    count = jnp.sum(cov.unpinned(filled[1]), dtype=cov.dtype)
+    return masked(filled[0], cov.free), count
 
 
 def _scaled_away(prior: Inverse) -> tuple[Inverse, Scalar | None]:
@@ -166,7 +176,8 @@ def read_variables(
         free = unpinned if free is None else free.keeping(unpinned)
 
     cov = Inverse(precision.promised(), free, gain, True)
-    factor, noisy = precision_factor(cov.free_precision()), seen & ~exact
+    proper, still_flat = _without_flat_variables(cov)
+    factor, noisy = precision_factor(proper), seen & ~exact
     safe = jnp.where(noisy, variance, 1)
     # Solving for the step from each tight reading keeps the digits of its misfit.
     start = (was_free & seen & (variance < soft)) * value
@@ -183,7 +194,7 @@ def read_variables(
 
     def log_evidence() -> Scalar:
         misfit = jnp.sum(noisy * (value - start - step) ** 2 / safe + jnp.log(safe))
-        terms = misfit + data.count * LOG_2PI
+        terms = misfit + (data.count + still_flat) * LOG_2PI
         valid = require(movable | ~exact, PINNED)
         return valid * precision_log_evidence(prior, factor, start + step, terms)
 

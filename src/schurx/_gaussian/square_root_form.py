@@ -18,7 +18,7 @@ from .._core.operator import Operator
 from .._core.refusal import Guard, require
 from .._core.rows import Rows
 from .._core.square_root_factor import SquareRootFactor, roughened
-from .._numerics import dense, effort, roundoff, sizes, square_root
+from .._numerics import dense, effort, roundoff, sizes, square_root, white
 from .._numerics.batching import CHUNK_ENTRIES, map_chunks, rarely
 from .._numerics.dense import matmul
 from .covariance_form import TOO_VAGUE, CovarianceForm, Data, positive
@@ -69,15 +69,6 @@ class SquareRootForm(CovarianceForm):
             combined -= matmul(self.readings.T, field)
         return self.inner.solve(combined)
 
-    def _settled(self, x: Columns) -> Columns:
-        """`x`, with exact zeros at the variables that were read exactly."""
-        rows, noise = self.evidence.rows, self.evidence.noise
-        if rows is None:
-            return x
-        exact = rows.flags() if noise is None else noise.diagonal() == 0
-        known = rows.spread(exact.astype(jnp.int32)) > 0
-        return x - lax.stop_gradient(known[:, None] * x)
-
     def shift(self, data: Data) -> tuple[Columns, Data]:
         weights = self._solve(data)
         shift = matmul(self.gains, weights)
@@ -120,18 +111,18 @@ class SquareRootForm(CovarianceForm):
         )
 
     def matmul(self, x: Columns) -> Columns:
-        return self._settled(self._joseph(self._settled(x))[0])
+        return self.evidence.settled(self._joseph(self.evidence.settled(x))[0])
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        prior_key, noise_key = jax.random.split(key)
+        prior_key, noise_key = white.split(key)
         field, noise = self.prior.draw(prior_key, count), self.evidence.noise
         error = 0 if noise is None else self.mask.take(noise.draw(noise_key, count))
-        return self._settled(field - self.shift(self._read(field) + error)[0])
+        return self.evidence.settled(field - self.shift(self._read(field) + error)[0])
 
     def _columns(self, index: Array) -> tuple[Columns, Vector]:
         """Some columns of the posterior, and the magnitudes of their variances."""
         n, dtype = self.prior.shape[0], self.prior.dtype
-        units = self._settled(jax.nn.one_hot(index, n, dtype=dtype, axis=0))
+        units = self.evidence.settled(jax.nn.one_hot(index, n, dtype=dtype, axis=0))
         columns, rest, weights = self._joseph(units)
         rest, weights = lax.stop_gradient((rest, weights))
         noise = jnp.sum(
@@ -141,7 +132,7 @@ class SquareRootForm(CovarianceForm):
         # Refinement leaves round-off even where the variance is zero.
         least = product_epsilon(self.prior) ** 2.25 / roundoff.epsilon(dtype)
         magnitude += least * jnp.sum(self.prior.magnitude()[:, None] * units, axis=0)
-        return self._settled(columns), lax.stop_gradient(magnitude)
+        return self.evidence.settled(columns), lax.stop_gradient(magnitude)
 
     def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         def chunk(index: Array) -> Array:

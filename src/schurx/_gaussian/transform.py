@@ -5,6 +5,7 @@ from .._core.checked import checked
 from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need, Vector
+from .._core.flat import Flat
 from .._core.foreign import formed_if_short
 from .._core.general import densified, factor_of, promise, verified, verified_variances
 from .._core.inputs import (
@@ -67,6 +68,9 @@ def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
 @checked
 def _cov_transform(transform: Operator, cov: Operator) -> Operator:
     transform = formed_if_short(transform, cov)
+    if isinstance(cov, Flat):
+        finite = _cov_transform(transform, cov.finite)
+        return Flat(finite, cov.directions.through(transform))
     if isinstance(cov, Dense):  # Its checks cost more than its products.
         effort.hurries()
     with about("covariance"):

@@ -21,6 +21,7 @@ from .._core.checked import checked, is_plain
 from .._core.dense import Dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need, Scalar, Vector
+from .._core.flat import split_flat
 from .._core.foreign import formed_if_short
 from .._core.general import verified, verified_variances
 from .._core.inputs import (
@@ -36,13 +37,15 @@ from .._core.rows import Rows
 from .._numerics import sizes
 from .covariance_form import read_cov
 from .evidence import Evidence, Update, guarded_update, pooled
-from .model import Model, converted, padded
+from .model import Model, converted, for_each_data_set, padded
 from .noise import NoiseLike, verified_noise
 from .posterior import update_in_covariance_form
 from .precision_form import update_in_precision_form
 from .tall import compressed
 
 T = TypeVar("T")
+
+GAPS = "Leave gaps out with `mask`. If they differ within a batch, use `jax.vmap`."
 
 
 def observe(
@@ -61,10 +64,12 @@ def observe(
     the m rows far outnumber the n variables. `inv(Q)` gives `inv(Q + Hᵀ R⁻¹ H)`.
 
     Args:
-        loc: The prior mean, `(n,)`.
+        loc: The prior mean: a scalar or `(*batch, n)`.
         cov: The prior covariance, n × n.
-        H: An m × n matrix, m indices (repeats allowed), or None for the identity.
-        y: The data, `(m,)`.
+        H: An m × n matrix, m indices (repeats allowed), a slice, or None for the
+            identity.
+        y: The data, `(*batch, m)`. A batch gives a mean for each data set, from one
+            factorisation, and one covariance.
         noise: A variance, m variances or a covariance. None makes the data exact.
         mask: True where `y` was seen. The other entries may hold NaN.
 
@@ -104,9 +109,10 @@ def impute(
     The result has the full size, so each row of a `vmap` may have its own gaps.
 
     Args:
-        loc: The mean, `(n,)`.
+        loc: The mean: a scalar or `(*batch, n)`.
         cov: The covariance, n × n.
-        values: The data, `(n,)`. Without a mask, NaN marks a gap.
+        values: The data, `(*batch, n)`. Without a mask, NaN marks a gap. A batch
+            shares its gaps.
         mask: True where `values` was seen.
 
     Examples:
@@ -117,7 +123,8 @@ def impute(
     """
     if mask is None:
         array = real_array(values, "values")
-        mask = ~(jnp.isnan(array) if is_traced(array) else np.isnan(array))
+        gaps = jnp.isnan(array) if is_traced(array) else np.isnan(array)
+        mask = ~gaps.all(tuple(range(gaps.ndim - 1)))
     return _observe(converted(loc, cov, None, values, None, mask, "values"))
 
 
@@ -170,6 +177,8 @@ def verified_prior(prior: Operator, evidence: Evidence) -> Guard:
     with about("covariance"):
         if isinstance(prior, Inverse):
             return verified(prior, Need.SEMIDEFINITE)
+        parts = split_flat(prior)
+        prior = prior if parts is None else parts.base
         valid = verified_variances(prior)
         if rows is None:
             return valid * verified(
@@ -193,19 +202,26 @@ def update(prior: Operator, evidence: Evidence) -> Update:
     """What checked evidence does to a checked prior of zero mean."""
 
     def choose_a_form(evidence: Evidence) -> Update:
-        found = rules.updates(prior, evidence)
-        if found is None and isinstance(prior, Inverse):
-            found = update_in_precision_form(prior, evidence)
+        found = closed_form(prior, evidence)
         return found or compressed(prior, evidence).then(in_covariance_form)
 
     def in_covariance_form(evidence: Evidence) -> Update:
-        return update_in_covariance_form(prior, evidence)
+        found = rules.improper_updates(prior, evidence)
+        return found or update_in_covariance_form(prior, evidence)
 
     return pooled(evidence).then(choose_a_form)
 
 
+def closed_form(prior: Operator, evidence: Evidence) -> Update | None:
+    """The structure's own update, or the precision form, if either applies."""
+    found = rules.updates(prior, evidence)
+    if found is None and isinstance(prior, Inverse):
+        return update_in_precision_form(prior, evidence)
+    return found
+
+
 def _conditioned(model: Model) -> Update:
-    evidence, valid = verified_evidence(model, "Leave gaps out with `mask`.")
+    evidence, valid = verified_evidence(model, GAPS)
     return guarded_update(condition(model.cov, evidence), valid)
 
 
@@ -226,12 +242,15 @@ def _posterior(model: Model, found: Update) -> tuple[Vector, Operator]:
 
 @checked
 def _observe(model: Model) -> tuple[Vector, Operator]:
-    return _posterior(model, _conditioned(model))
+    return for_each_data_set(lambda one: _posterior(one, _conditioned(one)), model)
 
 
 @checked
 def _log_evidence(model: Model) -> Scalar:
-    return _conditioned(model).log_evidence()
+    def density(one: Model) -> tuple[Scalar, None]:
+        return _conditioned(one).log_evidence(), None
+
+    return for_each_data_set(density, model)[0]
 
 
 @checked
@@ -245,7 +264,7 @@ def _either(wanted: Callable[[Model], T], *arguments: Any) -> T:
     model = converted(*arguments)
     if not is_traced(model):
         return wanted(padded(model))
-    small = sizes.is_small(max(model.design.shape))
+    small = sizes.is_small(max(model.design.shape)) and not model.batch
     if not (small and isinstance(model.cov, Dense) and is_plain(model)):
         return wanted(model)
     if (result := twins.claim(wanted, arguments)) is not None:

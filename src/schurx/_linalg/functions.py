@@ -3,10 +3,12 @@
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from .._core.checked import checked
 from .._core.factor import Need, Scalar, Vector
+from .._core.flat import Flat, flat
 from .._core.general import factor_of
 from .._core.inputs import (
     MatrixLike,
@@ -17,10 +19,11 @@ from .._core.inputs import (
     as_square,
     common_dtype,
     expect_shape,
+    is_operator,
 )
 from .._core.inverse import Inverse, invert
 from .._core.operator import Operator, diagonal_of
-from .._core.refusal import PRECISION, about, guard_of, require_finite
+from .._core.refusal import PRECISION, about, guard_of, is_traced, require_finite
 from .._core.restriction import masked
 from .._core.stored import Stored
 
@@ -74,13 +77,21 @@ def inv(A: MatrixLike) -> Operator:
     """`A⁻¹` as a lazy operator. As a covariance, `inv(Q)` is precision form.
 
     Nothing is computed, so `Q` may be singular if what you then ask has an answer.
+    `inv(zeros((k, k)))` is `flat(eye(k))`.
 
     Examples:
         >>> import schurx as sx
         >>> sx.variance(sx.inv([[4, 0], [0, 16]])).tolist()
         [0.25, 0.0625]
     """
-    return invert(as_square(A, "A"))
+    operator = as_square(A, "A")
+    if not (is_operator(A) or is_traced(A)) and _is_all_zero(np.asarray(A)):
+        return flat(np.eye(operator.shape[0], dtype=operator.dtype))
+    return invert(operator)
+
+
+def _is_all_zero(array: np.ndarray) -> bool:
+    return array.size > 0 and not array[0, 0] and not array.any()
 
 
 def diag(A: MatrixLike) -> Vector:
@@ -129,6 +140,9 @@ def _factorize(operator: Operator) -> tuple[Scalar, Operator]:
                 masked(operator.precision.replace(), operator.free)
             )
         return valid, operator.replace(precision=precision)
+    if isinstance(operator, Flat):
+        valid, base = _factorize(operator.finite.replace())
+        return valid, Flat(base, operator.directions)
     operator = operator.promised()
     factor = factor_of(operator, Need.SEMIDEFINITE)
     valid = guard_of(factor.solve(jnp.zeros((operator.shape[0], 1), operator.dtype)))
@@ -150,6 +164,9 @@ def explain(A: MatrixLike) -> str:
     operator = as_operator(A, "A")
     square = operator.shape[0] == operator.shape[1]
     method = operator.plan() if square else "products only"
-    if (operator.precision if isinstance(operator, Inverse) else operator)._stored:
+    holder = (
+        operator.children()[0] if isinstance(operator, Inverse | Flat) else operator
+    )
+    if holder._stored:
         method = f"reuses a stored factor ({method})"
     return f"{operator!r}\nMethod: {method}"

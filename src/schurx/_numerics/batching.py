@@ -8,15 +8,18 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .sharding import on_each_device
 
 T = TypeVar("T")
+S = TypeVar("S")
 
 CHUNK_ENTRIES = 2**24
 # XLA makes one kernel of a loop only if the arrays that it walks through are small.
@@ -92,6 +95,37 @@ def in_turn(function: Callable, batched: Sequence[bool], *arrays: Array) -> Any:
     most = members_within(_KERNEL_BYTES, batched, arrays)
     loop = functools.partial(_mapped, function, batched)
     return in_slices(loop, batched, most if most > 8 else sys.maxsize, *arrays)
+
+
+def each_and_first(function: Callable[..., tuple[T, S]], *stacks: Any) -> tuple[T, S]:
+    """`vmap` of a function that gives a pair: all first parts, and one second part.
+
+    That is the first member's. Its arrays are not copied if all members share them.
+    """
+    batched: list[bool] = []
+    others: list = []
+
+    @custom_vmap
+    def inspect(*arrays: Array) -> tuple:
+        return ()
+
+    @inspect.def_vmap
+    def _(size: int, flags: list[bool], *arrays: Array) -> tuple:
+        batched[:] = flags[1:]
+        return (), ()
+
+    def member(*arguments: Any) -> tuple[T, list[Array], list[Array]]:
+        own, common = function(*arguments)
+        arrays, rest = eqx.partition(common, eqx.is_array)
+        leaves, structure = jax.tree.flatten(arrays)
+        others[:] = structure, rest
+        inspect(*lax.stop_gradient([jax.tree.leaves(arguments)[0], *leaves]))
+        pairs = list(zip(leaves, batched, strict=True))
+        return own, [x for x, flag in pairs if flag], [x for x, f in pairs if not f]
+
+    own, stacked, shared = jax.vmap(member, out_axes=(0, 0, None))(*stacks)
+    leaves = [stacked.pop(0)[0] if flag else shared.pop(0) for flag in batched]
+    return own, eqx.combine(jax.tree.unflatten(others[0], leaves), others[1])
 
 
 def rarely(

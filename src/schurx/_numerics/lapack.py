@@ -72,9 +72,17 @@ def lu(a: Float[Array, "m n"]) -> tuple[Float[Array, "m n"], Int[Array, " m"]]:
 
 
 @safe_in_batches
-def pivoted_qr(a: Square) -> tuple[Square, Square, Int[Array, " n"]]:
+def svd(a: Square) -> tuple[Square, Float[Array, " n"], Square]:
+    """`a = U diag(s) Vᵀ`, as U, s and Vᵀ."""
+    return tuple(jnp.linalg.svd(a))  # type: ignore[return-value]
+
+
+@safe_in_batches
+def pivoted_qr(
+    a: Float[Array, "m n"],
+) -> tuple[Float[Array, "m n"], Square, Int[Array, " n"]]:
     """`a[:, order] = Q R`, where each step takes the longest column that is left."""
-    return lax.linalg.qr(a, pivoting=True)
+    return lax.linalg.qr(a, pivoting=True, full_matrices=False)
 
 
 @safe_in_batches

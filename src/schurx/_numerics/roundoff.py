@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
 from . import effort
 
@@ -90,11 +90,6 @@ def positive_or_one(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The root of `max(x, 0)`, with a zero derivative at zero. NaN stays NaN."""
     return jnp.where(x > 0, jnp.sqrt(positive_or_one(x)), 0 * x)
-
-
-def white_noise(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Standard normal numbers, which are the same in every attempt of a call."""
-    return jax.random.normal(key, shape, effort.input_dtype(dtype)).astype(dtype)
 
 
 def probe(n: int, dtype: DTypeLike) -> Float[Array, "n 1"]:

@@ -11,6 +11,8 @@ import jax
 DENSE_LIMIT_BYTES = 8 * 2**30
 MOST_GAPS = 4096
 """The most cells of a grid that are eliminated as one dense block."""
+MOST_HIDDEN = 64
+"""The most zeros of a precision that count as flat directions beside a matrix `H`."""
 MOST_REFINED = 4096
 """The most variances that are refined, at a product each."""
 
@@ -98,6 +100,11 @@ def padded_readings(count: int, variables: int) -> int:
     if not 0 < count <= 1024:
         return -1
     return rows if count > variables else min(rows, variables)
+
+
+def room_for(count: int) -> int:
+    """How many rows an eager posterior makes room for, as readings join it."""
+    return 128 if count <= 128 else rounded_up(count + count // 4)
 
 
 def is_quick_to_check(n: int) -> bool:

@@ -1,6 +1,6 @@
 """Block-diagonal matrices."""
 
-from . import combine
+from . import combine, flat
 from .operator import BlockDiag
 
-__all__ = ["BlockDiag", "combine"]
+__all__ = ["BlockDiag", "combine", "flat"]

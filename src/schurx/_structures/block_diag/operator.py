@@ -33,6 +33,7 @@ from ..._core.operator import Operator, for_each_member
 from ..._core.refusal import Guard, guard_of, is_traced
 from ..._core.restriction import masked
 from ..._core.rows import Rows
+from ..._numerics.white import Supply
 from .layout import Layout, Runs
 
 
@@ -225,9 +226,12 @@ class BlockDiag(Operator):
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         if not self.square_blocks:
             return super().draw(key, count)
-        keys = _keys(key, self.rows)
-        draws = self.rows.join(each(lambda B, k: B.draw(k, count), self.batches, keys))
+        draws = _drawn(lambda B, k: B.draw(k, count), self.batches, key, self.rows)
+        assert draws is not None
         return guard_of(draws) * draws
+
+    def root(self) -> Operator | None:
+        return self.mapped(general.root_of) if self.square_blocks else None
 
     def plan(self) -> str:
         if not self.square_blocks:
@@ -251,11 +255,22 @@ def split_mask(mask: Rows, layout: Layout) -> list[Rows]:
     return list(map(part, layout.split(mask.keep), layout.sizes))
 
 
-def _keys(key: PRNGKeyArray, layout: Layout) -> list[PRNGKeyArray]:
-    return [
-        jax.random.split(jax.random.fold_in(key, number), count)
-        for number, count in enumerate(layout.counts)
-    ]
+def _drawn(
+    draw: Callable, batches: Sequence, key: PRNGKeyArray, layout: Layout
+) -> Columns | None:
+    """`draw(block, key)` for every block, joined. None if any of them is."""
+
+    def of_batch(number: int, batch: Any, count: int) -> Array | None:
+        if not isinstance(key, Supply):
+            keys = jax.random.split(jax.random.fold_in(key, number), count)
+            return eqx.filter_vmap(draw)(batch, keys)
+        empty = Supply(key.numbers[:0])
+        eqx.filter_eval_shape(eqx.filter_vmap(lambda B: draw(B, empty)), batch)
+        numbers = key.take(count * empty.used).reshape(count, empty.used, -1)
+        return eqx.filter_vmap(lambda B, own: draw(B, Supply(own)))(batch, numbers)
+
+    parts = list(map(of_batch, itertools.count(), batches, layout.counts))
+    return None if any(part is None for part in parts) else layout.join(parts)  # type: ignore[arg-type]
 
 
 class BlockFactor(Factor):
@@ -283,13 +298,16 @@ class BlockFactor(Factor):
     def logdet(self) -> Scalar:
         return summed(self._each(lambda F: F.logdet()))
 
+    def log_volume(self) -> Scalar:
+        return summed(self._each(lambda F: F.log_volume()))
+
     def inverse_diagonal(self) -> Vector:
         return self._joined(lambda F: F.inverse_diagonal())
 
     def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns | None:
-        keys = _keys(key, self.layout)
-        draws = each(lambda F, k: F.draw_inverse(k, count), self.batches, keys)
-        return None if any(part is None for part in draws) else self.layout.join(draws)
+        return _drawn(
+            lambda F, k: F.draw_inverse(k, count), self.batches, key, self.layout
+        )
 
     def added_jitter(self) -> Vector:
         def jitter(factor: Factor) -> Vector:

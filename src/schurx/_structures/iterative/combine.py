@@ -6,6 +6,8 @@ from jax import lax
 from ..._core import rules
 from ..._core.algebra import add, congruence, multiply
 from ..._core.factor import Vector
+from ..._core.flat import Flat, convert_with_flat_outside, moved_out
+from ..._core.inputs import convert
 from ..._core.operator import Operator
 from ..._gaussian.covariance_form import VarianceRequest
 from .factor import is_worth_estimating, mean_square
@@ -41,3 +43,12 @@ def _variances_from_draws(prior: Iterative, request: VarianceRequest) -> Vector 
         return None
     draws = lax.map(lambda key: form.draw(key, 1)[:, 0], prior.keys, batch_size=16)
     return variables.take(mean_square(draws))
+
+
+@moved_out.register
+def _(operator: Iterative) -> Flat | None:
+    inner = moved_out(operator.parent)
+    return inner and Flat(operator.over(inner.finite), inner.directions)
+
+
+convert.register(Iterative, convert_with_flat_outside)

@@ -12,6 +12,7 @@ from ..._core.general import verified
 from ..._core.operator import Operator
 from ..._core.refusal import is_within_limit, require
 from ..._numerics import roundoff
+from ..._numerics.white import white_noise
 from . import methods
 from .entries import has_cheap_diagonal, rough_diagonal, whitener_of
 from .methods import Stopping
@@ -110,9 +111,7 @@ class IterativeFactor(RegularisedFactor):
     def logdet(self) -> Scalar:
         keys = probe_keys(self.keys, "The log-determinant of an `Iterative` operator")
         shape, dtype = self.diagonal_like.shape, self.diagonal_like.dtype
-        signs = jax.vmap(lambda key: jnp.sign(roundoff.white_noise(key, shape, dtype)))(
-            keys
-        ).T
+        signs = jax.vmap(lambda key: jnp.sign(white_noise(key, shape, dtype)))(keys).T
         samples = methods.logdet_samples(
             self.matrix, self.whitener.refined(), signs, stop=self.stop
         )

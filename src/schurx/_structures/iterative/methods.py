@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -151,17 +152,26 @@ def _coloured_jvp(
     loose = stop._replace(
         rtol=stop.draw_rtol, stalled_rtol=max(stop.draw_rtol, stop.stalled_rtol)
     )
-    gains = jnp.asarray(ROOT_WEIGHTS * ROOT_SHIFTS, white.dtype)
 
-    def derivative(z: Columns) -> Columns:
-        shifts = jnp.tile(jnp.asarray(ROOT_SHIFTS, z.dtype), z.shape[1])
+    def resolvent(rhs: Columns) -> Columns:
+        shifts = jnp.tile(jnp.asarray(ROOT_SHIFTS, rhs.dtype), rhs.shape[1] // nodes)
+        return _iterate(lambda x: product(x) + shifts * x, None, rhs, loose)
 
-        def resolvent(rhs: Columns) -> Columns:
-            return _iterate(lambda x: product(x) + shifts * x, None, rhs, loose)
+    def summed(terms: Columns, weights: np.ndarray) -> Columns:
+        by_node = terms.reshape(len(terms), -1, nodes)
+        return jnp.sum(by_node * jnp.asarray(weights, terms.dtype), axis=-1)
 
+    def through_the_matrix(z: Columns) -> Columns:
         inner = whitener.whiten_transposed(resolvent(jnp.repeat(z, nodes, axis=1)))
         outer = resolvent(whitener.whiten(_tangent_product(matrix, tangents[0], inner)))
-        return jnp.sum(outer.reshape(*z.shape, nodes) * gains, axis=-1)
+        return summed(outer, ROOT_WEIGHTS * ROOT_SHIFTS)
 
-    values = coloured(*primals, stop=stop)
-    return values, whitener.colour(by_columns(derivative, white, nodes))
+    def through_the_noise(dz: Columns) -> Columns:
+        return product(summed(resolvent(jnp.repeat(dz, nodes, axis=1)), ROOT_WEIGHTS))
+
+    change = jnp.zeros_like(white)
+    if jax.tree.leaves(tangents[0]):
+        change += by_columns(through_the_matrix, white, nodes)
+    if tangents[2] is not None:
+        change += by_columns(through_the_noise, tangents[2], nodes)
+    return coloured(*primals, stop=stop), whitener.colour(change)

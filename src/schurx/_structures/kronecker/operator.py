@@ -19,7 +19,7 @@ from ..._core.refusal import Guard
 from ..._core.rows import Rows
 from ..._numerics import sizes
 from ..._numerics.loops import total
-from ..._numerics.roundoff import positive_or_one, safe_sqrt
+from ..._numerics.roundoff import positive_or_one
 from ..grid import Grid, GridFactor
 from .eigenbasis import outer
 from .spectral import as_term, is_uniform, spectral_factor
@@ -189,6 +189,11 @@ class Kronecker(Grid):
             return super().draw(key, count)
         return _draw_by_axes(self.factors, key, count)
 
+    def root(self) -> Operator | None:
+        if not self.square_factors:
+            return None
+        return Kronecker(*map(general.root_of, self.factors))
+
     def plan(self) -> str:
         if not self.square_factors:
             return super().plan()
@@ -220,11 +225,7 @@ def _draw_by_axes(
         if axis == longest:
             return white
         if isinstance(factor, Diagonal):
-            return (
-                factor.factor(Need.SEMIDEFINITE).valid
-                * safe_sqrt(factor.diagonal())[:, None]
-                * white
-            )
+            return factor.root().matmul(white)
         return general.dense_root(factor).color(white)
 
     steps = [functools.partial(color, axis) for axis in range(len(sides))]

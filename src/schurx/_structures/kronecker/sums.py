@@ -3,7 +3,6 @@
 import abc
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,7 +17,7 @@ from ..._core.operator import Operator
 from ..._core.refusal import Guard
 from ..._core.restriction import Masked
 from ..._core.rows import Rows
-from ..._numerics import lapack, sizes
+from ..._numerics import lapack, sizes, white
 from ..._numerics.batching import proven_or
 from ..._numerics.loops import total
 from ..._numerics.roundoff import epsilon
@@ -112,7 +111,7 @@ class Separable(Grid):
         if not self.semidefinite and general.turns_dense(self):
             return general.dense_root(self).draw(key, count)  # A term is indefinite.
         # Independent draws of the terms need no eigenvectors, so they are smooth.
-        keys = jax.random.split(key, len(self.terms))
+        keys = white.split(key, len(self.terms))
         return total(
             term.draw(k, count) for term, k in zip(self.terms, keys, strict=True)
         )

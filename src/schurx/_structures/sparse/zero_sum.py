@@ -24,6 +24,7 @@ from ..._core.refusal import (
     unless_cancelled,
 )
 from ..._core.rows import Rows
+from ..._gaussian.constrained import with_null_space
 from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged
 from ..._numerics.roundoff import epsilon, positive_or_one, raised_to, safe_sqrt
@@ -39,16 +40,20 @@ NOT_LAPLACIAN = (
 DIFFERENT_SUBSPACES = "The two fields have different connected components."
 
 
-def intrinsic(Q: MatrixLike) -> Operator:
-    """The covariance `Q⁺` of a Laplacian field that sums to zero on each component.
+def intrinsic(Q: MatrixLike, *, null_space: MatrixLike | None = None) -> Operator:
+    """The covariance `Q⁺` of a field that has no part in the null space of `Q`.
 
-    This is the ICAR prior. An isolated node is zero. There is no jitter: one node of
+    For a Laplacian, that is the ICAR prior: it sums to zero on each component. An isolated node is zero. There is no jitter: one node of
     each component is pinned and the field is then centred, at the cost of one sparse
     factorisation. With c components, `log_prob` is the density of the centred
     `x − loc` in n − c dimensions, and `logdet` is `−log pdet Q`.
 
     Args:
         Q: A symmetric n × n matrix whose rows sum to zero, as from `graph_precision`.
+            With `null_space`, any semidefinite matrix.
+        null_space: `(n, k)` independent columns that span all of it, such as `[1, t]`
+            for a random walk of second order. They take the place of the components.
+            Add `flat(null_space)` to the result for the improper prior.
 
     Examples:
         >>> import schurx as sx
@@ -56,6 +61,8 @@ def intrinsic(Q: MatrixLike) -> Operator:
         >>> (9 * sx.variance(cov)).round(6).tolist()
         [5.0, 2.0, 5.0]
     """
+    if null_space is not None:
+        return with_null_space(Q, null_space)
     matrix = as_square(Q if is_operator(Q) or is_traced(Q) else Sparse(Q), "Q")
     if not isinstance(matrix, Sparse):
         values = densified(matrix).ravel()
@@ -83,6 +90,7 @@ class Intrinsic(Operator):
     free: Bool[Array, " n"]
     floating: Bool[Array, " n"]
     gain: Scalar
+    _on_a_subspace = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -219,6 +227,15 @@ class _SubspaceFactor(Factor):
 
     def logdet(self) -> Scalar:
         return self.log_volume
+
+    def inverse_diagonal(self) -> Vector:
+        ones = jnp.ones(self.diagonal_like.shape, self.diagonal_like.dtype)
+        sums, mean = self.precision.matmul(ones[:, None])[:, 0], self.components.mean
+        centring = (mean(sums) - 2 * sums) / self.components.total(ones)
+        return self.precision.diagonal() + centring
+
+    def null_part(self, x: Columns) -> Columns:
+        return self.components.mean(x)
 
     def nullity(self) -> Scalar:
         return jnp.sum(self.components.first, dtype=self.precision.dtype)

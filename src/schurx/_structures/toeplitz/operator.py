@@ -17,6 +17,7 @@ from ..._core.rows import Rows
 from ..._numerics import effort, roundoff
 from ..._numerics.batching import proven_or, rarely
 from ..._numerics.regularise import exceeds
+from ..._numerics.white import white_noise
 from ..grid import Grid, GridFactor
 from ..grid.factors import NOT_SOLVED
 from . import schur
@@ -119,7 +120,7 @@ class Toeplitz(Grid):
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         n, spectrum = self.shape[0], schur.circulant_spectrum(self.column)
-        white = roundoff.white_noise(key, (max(2 * n - 2, 1), count), self.dtype)
+        white = white_noise(key, (max(2 * n - 2, 1), count), self.dtype)
         embeds = self._embeds()
 
         def quick() -> Columns:

@@ -1,0 +1,306 @@
+"""The update of a prior with flat directions: `x = z + F β`, where z is proper.
+
+With β known, the data update z as usual. So z's update is applied to the data and to
+each column of `G = H F`, and β is then fitted to what those leave (Rasmussen and
+Williams 2006, section 2.7). The posterior is that of z, plus a low rank for β.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._core import rules
+from .._core.algebra import guarded
+from .._core.directions import Directions
+from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
+from .._core.flat import Flat, is_lifting, lifted, split_flat, without_zero_rows
+from .._core.general import factor_of
+from .._core.inverse import Inverse
+from .._core.low_rank import LowRankUpdate
+from .._core.operator import Operator
+from .._core.refusal import Guard, about, guard_of, require_finite, unless_cancelled
+from .._core.restriction import principal
+from .._core.rows import Rows
+from .._core.stored import Stored
+from .._core.trend import Fit, Trend
+from .._numerics import effort, sizes
+from .._numerics.batching import each_and_first
+from .._numerics.dense import matmul
+from .covariance_form import Data, innovation_cov
+from .evidence import LOG_2PI, Evidence, Readings, Update, guarded_update
+from .feedback import joined_update, unnested
+from .posterior import (
+    Posterior,
+    data_factor,
+    restored,
+    stored_for,
+    update_in_covariance_form,
+)
+from .update import closed_form, update
+
+
+class Estimate(NamedTuple):
+    """What data with a flat trend say of some variables."""
+
+    shifts: Columns
+    """For each data set."""
+    spread: Columns
+    """A root of the covariance that estimating the trend adds."""
+    flat: Directions
+    misfits: Data
+    """The data less their trend."""
+    weights: Data
+    """`S⁻¹ misfits`."""
+    fit: Fit
+
+
+def estimate(
+    trend: Trend,
+    directions: Directions,
+    data: Data,
+    respond: Callable[[Data], tuple[Columns, Data]],
+) -> Estimate:
+    """`respond` gives the shifts and weights of columns of data, were there no trend."""
+    start, count = trend.rough_fit(data), data.shape[1]
+    rest, graded = data - matmul(trend.read, start), trend.graded(directions.values)
+    before, after = (jnp.max(jnp.abs(x), axis=0, initial=0) for x in (data, rest))
+    shifts, weights = respond(jnp.hstack([rest, trend.read]))
+    solved, moved = weights[:, count:], graded - shifts[:, count:]
+    fit = trend.fitted(solved)
+    flat, dual = fit.left_flat(directions, moved), fit.known(solved)
+    spread, step = fit.known(fit.shortest(moved, flat)), matmul(dual.T, rest)
+    fitted = matmul(fit.shortest(graded, flat), start) + matmul(spread, step)
+    return Estimate(
+        unless_cancelled(after, before) * (shifts[:, :count] + fitted),
+        spread,
+        flat,
+        rest - matmul(fit.known(trend.read), step),
+        weights[:, :count] - matmul(dual, step),
+        fit,
+    )
+
+
+class _Proper:
+    """The update of z: by the structure's own method if it has one, else by a factor."""
+
+    cov: Operator
+    factor: Factor | None = None
+    constant: Callable[[], Scalar]
+    """The log density of data that are zero."""
+
+    def __init__(self, prior: Operator, evidence: Evidence, stored: Stored | None):
+        self.prior, self.evidence, self.stored = prior, evidence, stored
+
+    def by_its_own_update(self, data: Data) -> tuple[Columns, Data] | None:
+        """The weights are the slope of the evidence, which every update can give."""
+        (m, n), prior = self.evidence.design.shape, self.prior
+        tall = self.evidence.rows is None and sizes.is_tall(m, n)
+        general = update if tall or isinstance(prior, Inverse) else closed_form
+
+        def score(residual: Readings) -> tuple:
+            size = self.evidence.size + jnp.abs(lax.stop_gradient(residual))
+            found = general(prior, self.evidence.replace(residual=residual, size=size))
+            if found is None:
+                return residual.sum(), (None, None)
+            return found.log_evidence(), found.posterior()
+
+        def one(residual: Readings) -> tuple:
+            slope = eqx.filter_value_and_grad(score, has_aux=True)
+            (value, (shift, cov)), gradient = slope(residual)
+            return (shift, -self.evidence.mask.take(gradient)), (cov, value)
+
+        columns = jnp.pad(data.T, ((1, 0), (0, 0)))
+        (shifts, weights), (cov, value) = each_and_first(one, columns)
+        if cov is None:
+            return None
+        self.cov, self.constant = cov, lambda: value
+        return shifts[1:].T, weights[1:].T
+
+    def by_a_factor(self, data: Data) -> tuple[Columns, Data]:
+        prior, evidence = self.prior, self.evidence
+        self.factor = factor = (
+            data_factor(prior, evidence, Need.SEMIDEFINITE)
+            if self.stored is None
+            else restored(self.stored, prior, evidence)
+        )
+        every, one = Rows(prior.shape[0]), jnp.ones((), prior.dtype)
+        cov = Posterior(prior, evidence, every, one, Stored.for_this_call(factor))
+
+        def constant() -> Scalar:
+            with about("covariance"):
+                logdet = without_jitter(factor).logdet()
+            return -0.5 * (logdet + evidence.count * LOG_2PI)
+
+        self.cov, self.constant = cov, constant
+        return cov.form().shift(data)
+
+
+class _Solution(NamedTuple):
+    proper: _Proper
+    estimate: Estimate
+    whole: Flat
+    """The posterior covariance."""
+
+    @classmethod
+    def of(cls, prior: Flat, evidence: Evidence, stored: Stored | None) -> "_Solution":
+        base, directions, m = prior.base, prior.directions, len(evidence.mask)
+        valid = require_finite(directions.columns, "basis")
+        lifting = is_lifting(base, m, evidence.noise is None or evidence.some_exact)
+        if lifting and isinstance(base, Inverse):
+            base = base.factorised()
+        seen = directions.through(evidence.design).take(evidence.mask)
+        trend = Trend.of(seen, _variances(base, evidence, lifting))
+        if lifting:
+            columns = trend.live * trend.graded(directions.values)
+            base = lifted(base, evidence.has_exact_rows() * columns)
+            evidence, stored = evidence.replace(earlier=None), None
+        proper = _Proper(base, evidence, stored)
+
+        def respond(data: Data) -> tuple[Columns, Data]:
+            own = None if lifting or stored else proper.by_its_own_update(data)
+            return own or proper.by_a_factor(data)
+
+        found = estimate(trend, directions, evidence.residual[:, None], respond)
+        finite = LowRankUpdate(proper.cov, valid * evidence.settled(found.spread))
+        return cls(proper, found, Flat(finite, found.flat))
+
+    def shift(self) -> Vector:
+        found, proper = self.estimate, self.proper
+        valid = guard_of(self.whole.base.U) * guard_of(found.weights)  # type: ignore[attr-defined]
+        if proper.factor is not None:
+            form, weights = proper.cov.form(), found.weights[:, 0]  # type: ignore[attr-defined]
+            data = proper.evidence.replace(residual=found.misfits[:, 0])
+            magnitude = form.innovation.magnitude()
+            valid *= data.verify_fit(
+                proper.factor, weights, magnitude, form.misfit(weights)
+            )
+        return valid * found.shifts[:, 0]
+
+    def log_evidence(self) -> Scalar:
+        found = self.estimate
+        distance = guard_of(found.shifts) * jnp.sum(found.misfits * found.weights)
+        return self.proper.constant() - 0.5 * (distance + found.fit.log_volume())
+
+
+def _variances(base: Operator, evidence: Evidence, needed: bool) -> Readings | None:
+    """How widely each reading varies, which a careful attempt weighs it by."""
+    if not effort.is_careful():
+        return None
+    innovation = innovation_cov(base, evidence)
+    if needed or (base._has_cheap_diagonal() and evidence.rows is not None):
+        return innovation.magnitude()
+    return evidence.variances
+
+
+class FlatPosterior(Posterior):
+    """The finite part of a posterior whose prior is `Flat`, or may turn out to be.
+
+    In the second case no `Flat` holds it, so it refuses an infinite variance itself.
+    """
+
+    _plain = False
+
+    def _flat_prior(self) -> Flat | None:
+        return split_flat(self.prior)
+
+    def _is_proper(self) -> bool:
+        return self._flat_prior() is None
+
+    def _written(self) -> Operator | None:
+        """Its parts as this attempt finds them, or None if nothing is flat."""
+
+        def write() -> Operator | None:
+            prior = self._flat_prior()
+            if prior is None:
+                return None
+            explicit = isinstance(self.prior, Flat)
+            stored = self.innovation if explicit else None
+            whole = _Solution.of(prior, self.model, stored).whole
+            part = whole.base if explicit else whole
+            return guarded(principal(part, self.kept), self.guard())
+
+        return effort.once((self, FlatPosterior), write)
+
+    def _reader(self) -> Operator:
+        return self._written() or super()  # type: ignore[return-value]
+
+    def matmul(self, x: Columns) -> Columns:
+        return self._reader().matmul(x)
+
+    def diagonal(self) -> Vector:
+        return self._reader().diagonal()
+
+    def magnitude(self) -> Vector:
+        return self._reader().magnitude()
+
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
+        return self._reader().block(rows, columns)
+
+    def draw(self, key: PRNGKeyArray, count: int) -> Columns:
+        return self._reader().draw(key, count)
+
+    def root(self) -> Operator | None:
+        return None
+
+    def factor(self, need: Need) -> Factor:
+        written = self._written()
+        if written is None:
+            return super().factor(need)
+        if sizes.fits_in_reserve(*self.shape):
+            return Operator.factor(self, need)
+        return factor_of(written, need)
+
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        if self._is_proper():
+            return super().verify(need, rows)
+        return self.guard() * self._verify_prior(need, rows)
+
+    def plan(self) -> str:
+        if not isinstance(self.prior, Flat):
+            return super().plan()
+        return "lazy: the posterior of the rest of the prior, plus a low rank"
+
+
+def _in_flat_form(given: Operator, prior: Flat, evidence: Evidence) -> Update:
+    def solution() -> _Solution:
+        return effort.once(
+            (given, evidence), lambda: _Solution.of(prior, evidence, None)
+        )
+
+    def posterior() -> tuple[Vector, Operator]:
+        found, model = solution(), evidence.without_data()
+        shift, proper = found.shift(), found.proper
+        valid, stored = jnp.asarray(guard_of(shift), shift.dtype), None
+        if proper.factor is not None and proper.prior is given.children()[0]:
+            stored = stored_for(proper.factor, proper.prior, model)
+        cov = FlatPosterior(given, model, Rows(len(shift)), valid, stored)
+        whole = Flat(cov, found.whole.directions, True)
+        return valid * shift, whole if given is prior else cov
+
+    return Update(posterior, lambda: solution().log_evidence())
+
+
+@rules.updates.register(Flat, priority=200)
+def _update(prior: Flat, evidence: Evidence) -> Update:
+    if prior.inherited and isinstance(prior.base, FlatPosterior):
+        found = joined_update(prior.base, evidence)
+        if found is not None:
+            return found
+    base, valid = unnested(prior.finite, evidence)
+    prior = Flat(base, prior.directions)
+    return guarded_update(_in_flat_form(prior, prior, evidence), valid)
+
+
+@rules.improper_updates.register(Operator)
+def _update_a_precision(prior: Operator, evidence: Evidence) -> Update | None:
+    """A precision whose zeros are traced is flat too."""
+    if without_zero_rows(prior) is None:
+        return None
+    parts = split_flat(prior)
+    if parts is not None:
+        return _in_flat_form(prior, parts, evidence)
+    return update_in_covariance_form(prior, evidence, FlatPosterior)

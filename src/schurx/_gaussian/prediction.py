@@ -1,0 +1,264 @@
+"""Conditioning from the blocks of a covariance, with no joint matrix."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._core import general
+from .._core.algebra import Picker
+from .._core.checked import checked
+from .._core.diagonal import Diagonal
+from .._core.directions import Directions
+from .._core.factor import Columns, Factor, Need, Scalar, Vector, frozen
+from .._core.flat import Flat, as_directions
+from .._core.general import densified, factor_of, verified, verified_variances
+from .._core.inputs import (
+    MatrixLike,
+    Precise,
+    VectorLike,
+    as_covariance,
+    as_operator,
+    as_vectors,
+    common_dtype,
+)
+from .._core.low_rank import LowRankUpdate
+from .._core.operator import Operator
+from .._core.refusal import (
+    Guard,
+    about,
+    guard_of,
+    is_diagnosing,
+    require,
+    require_finite,
+    unless_cancelled,
+)
+from .._core.restriction import principal, submatrix
+from .._core.rows import Rows
+from .._core.stored import Stored
+from .._core.trend import Trend
+from .._numerics import dense, effort, sizes
+from .._numerics.batching import map_chunks
+from .covariance_form import Data, positive
+from .evidence import Evidence
+from .flat_form import estimate
+
+AS_A_TREND = (
+    "`K_ab` cannot hold the flat directions of `K_bb`. Give them as `trend=(F_a, F_b)`."
+)
+
+
+def predict(
+    K_aa: MatrixLike,
+    K_ab: MatrixLike,
+    K_bb: MatrixLike,
+    residual: VectorLike,
+    *,
+    trend: tuple[MatrixLike, MatrixLike] | None = None,
+) -> tuple[Float[Array, "*batch a"], Operator]:
+    """`K_ab K_bb⁻¹ residual`, and the lazy covariance `K_aa − K_ab K_bb⁻¹ K_abᵀ`.
+
+    This is `conditional` from blocks: b stands for the data and a for the new points.
+    The mean costs one solve, and each variance another. They go in chunks, so blocks
+    that are a `KernelOperator` take bounded memory for any number of points.
+
+    Args:
+        K_aa: The prior covariance of the new points, a × a.
+        K_ab: Their covariance with the data, a × b.
+        K_bb: That of the data, noise included. With `factorize(K_bb)`, no call
+            factorises it again.
+        residual: The data less their prior mean, `(*batch, b)`.
+        trend: `(F_a, F_b)`, the k regressors at the new points and at the data. Their
+            coefficients are flat: this is universal kriging.
+
+    Examples:
+        >>> import schurx as sx
+        >>> mean, cov = sx.predict([[2]], [[1]], sx.factorize([[2]]), [0.9])
+        >>> mean.round(6).tolist(), sx.variance(cov).round(6).tolist()
+        ([0.45], [1.5])
+    """
+    if trend is not None and not (isinstance(trend, tuple | list) and len(trend) == 2):
+        raise TypeError("`trend` needs to be a pair `(F_a, F_b)` of regressors.")
+    dtype = common_dtype(K_aa, K_ab, K_bb, residual, *(trend or ()))
+    top, bottom = as_covariance(K_aa, "K_aa", dtype), as_covariance(K_bb, "K_bb", dtype)
+    (a, _), (b, _) = top.shape, bottom.shape
+    regressors = None
+    if trend is not None:
+        new = as_directions(trend[0], "trend[0]", dtype, a)
+        regressors = new, as_directions(trend[1], "trend[1]", dtype, b)
+        if (k := new.columns.shape[1]) != (other := regressors[1].columns.shape[1]):
+            raise ValueError(f"`trend[0]` has {k} columns, but `trend[1]` has {other}.")
+    cross = as_operator(K_ab, "K_ab", dtype, (a, b))
+    data = as_vectors(residual, "residual", dtype, b)
+    return _predict(top, cross, bottom, regressors, data)
+
+
+@checked
+def _predict(
+    top: Operator,
+    cross: Operator,
+    bottom: Operator,
+    regressors: tuple[Directions, Directions] | None,
+    residual: Precise,
+) -> tuple[Array, Operator]:
+    *batch, b = residual.value.shape
+    data = residual.value if residual.rest is None else residual.value + residual.rest
+    data = data.reshape(math.prod(batch), b).T
+    require_finite(data, "residual", "Leave the gaps out of it, and of the blocks.")
+    if is_diagnosing():
+        general.require_finite_leaves(cross)
+    valid: Guard = 1.0
+    if isinstance(bottom, Flat):
+        valid, bottom = require(~bottom.directions.reached(), AS_A_TREND), bottom.finite
+    with about("covariance"):
+        valid *= verified_variances(top)
+        factor = factor_of(bottom, Need.SEMIDEFINITE)
+    stored = None
+    if bottom._stored is None and not sizes.is_tiny(b):
+        stored = Stored.of(factor, bottom, not bottom._keeps_digits())
+
+    def respond(columns: Data) -> tuple[Columns, Data]:
+        weights = factor.solve(columns)
+        return cross.matmul(weights), weights
+
+    if regressors is None:
+        (means, weights), misfits = respond(data), data
+    else:
+        for index, part in enumerate(regressors):
+            valid *= require_finite(part.columns, f"trend[{index}]")
+        trend = Trend.of(regressors[1])
+        if effort.is_careful():
+            trend = trend.refined(frozen(factor).solve)
+        means, spread, flat, misfits, weights, _ = estimate(
+            trend, regressors[0], data, respond
+        )
+    fits = _verify_fit(bottom, factor, misfits, weights, data)
+    # Each data set of a batch answers for itself.
+    means *= valid * fits * guard_of(means + 0 * data.sum(0), 0)
+    valid = jnp.asarray(valid if batch else guard_of(means), top.dtype)
+    cov: Operator = SchurComplement(top, cross, bottom, stored, valid)
+    if regressors is not None:
+        cov = Flat(LowRankUpdate(cov, spread), flat)
+    return means.T.reshape(*batch, top.shape[0]), cov
+
+
+def _verify_fit(
+    cov: Operator, factor: Factor, misfits: Data, weights: Data, data: Data
+) -> Guard:
+    """For each data set, a guard against what only jitter could explain."""
+    jitter, every = factor.added_jitter(), Rows(len(data))
+    if jitter is None or effort.assumes(jitter == 0):
+        return 1.0
+    design, noise = Picker(every, cov.dtype), Diagonal(cov._noise())
+
+    def one(misfit: Vector, weights: Vector, given: Vector) -> Scalar:
+        evidence = Evidence(design, misfit, jnp.abs(given), noise, every)
+        return jnp.asarray(evidence.verify_fit(factor, weights, cov.magnitude()))
+
+    return jax.vmap(one, 1)(misfits, weights, data)
+
+
+class SchurComplement(Operator):
+    """`top − cross bottom⁻¹ crossᵀ`, never formed."""
+
+    top: Operator
+    cross: Operator
+    bottom: Operator
+    stored: Stored | None
+    """The factor of `bottom`, unless that holds its own or is quick to factorise."""
+    valid: Scalar
+    _plain = True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.top.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.top.dtype
+
+    @property
+    def semidefinite(self) -> bool:
+        return True
+
+    def _factor(self) -> Factor:
+        def factorise() -> Factor:
+            if self.stored is not None:
+                return self.stored.restore(self.bottom, lambda: densified(self.bottom))
+            with about("covariance"):
+                return factor_of(self.bottom, Need.SEMIDEFINITE)
+
+        return effort.once((self.bottom, self.stored), factorise)
+
+    def _guard(self) -> Scalar:
+        return 0 * lax.stop_gradient(self.valid) + 1
+
+    def _guarded(self, valid: Guard) -> Operator:
+        return self.replace(valid=self.valid * valid)
+
+    def _with_data(self, variables: Rows) -> Data:
+        return self.cross.block(variables, Rows(self.cross.shape[1])).T
+
+    def _unless_cancelled(self, variances: Vector, variables: Rows) -> Guard:
+        terms, b = variables.take(self.magnitude()), self.cross.shape[1]
+        refinable = general.is_refinable(self.bottom)
+        return self._guard() * unless_cancelled(variances, terms, b, refinable)
+
+    def transpose(self) -> Operator:
+        return self
+
+    def matmul(self, x: Columns) -> Columns:
+        weights = self._factor().solve(self.cross.transpose().matmul(x))
+        return self._guard() * (self.top.matmul(x) - self.cross.matmul(weights))
+
+    def diagonal(self) -> Vector:
+        factor, (a, b) = self._factor(), self.cross.shape
+
+        def explained(index: Array) -> Vector:
+            some = Rows(a, None if len(index) == a else index)
+            return factor.inv_quad(self._with_data(some))
+
+        found = self.top.diagonal() - map_chunks(explained, jnp.arange(a), b)
+        with about("covariance"):
+            floored = positive(found, lax.stop_gradient(self.magnitude()))
+        return self._unless_cancelled(found, Rows(a)) * floored
+
+    def magnitude(self) -> Vector:
+        return self.top.magnitude()
+
+    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
+        if len(rows) < len(columns):
+            return self.block(columns, rows).T
+        own, pull = self.top.block(rows, columns), self._with_data(columns)
+        if rows is not columns:
+            some = submatrix(self.cross, rows, Rows(len(pull)))
+            return self._guard() * (own - some.matmul(self._factor().solve(pull)))
+        block = dense.symmetrize(own) - self._factor().gram(pull)
+        return self._unless_cancelled(dense.diagonal(block), rows) * block
+
+    def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
+        if rows is not columns:
+            return None
+        cross = submatrix(self.cross, rows, Rows(self.cross.shape[1]))
+        return self.replace(top=principal(self.top, rows), cross=cross)
+
+    def verify(self, need: Need, rows: Rows) -> Guard:
+        valid = self._guard() * verified(self.top, Need.SYMMETRIC, rows)
+        return valid * general.verdict(
+            need, True, lambda: general.block_is_semidefinite(self, rows)
+        )
+
+    def plan(self) -> str:
+        return (
+            f"lazy: products and variances use the factor of the data "
+            f"({self.bottom.plan()}); solves and draws are a {super().plan()}"
+        )
+
+    def _subtracts(self) -> bool:
+        return True
+
+    def _has_cheap_diagonal(self) -> bool:
+        return False
