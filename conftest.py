@@ -7,6 +7,8 @@ import os
 import jax
 import pytest
 
+from schurx._numerics import sizes
+
 jax.config.update("jax_enable_x64", True)
 # Test programs are tiny, so nearly all their time goes into tracing and compiling.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -26,3 +28,9 @@ def _few_compiled_programs():
     yield
     if next(_tests_run) % 60 == 0:
         jax.clear_caches()
+
+
+@pytest.fixture
+def sparse_solver(monkeypatch):
+    """Small graphs, which are quick to check, reach the solver of large ones."""
+    monkeypatch.setattr(sizes, "is_small_graph", lambda nodes: False)

@@ -1,7 +1,7 @@
 """A Matérn 3/2 kernel at random points in a square. Every peer predicts from its stored
 fit, and evaluates the kernel inside the timed call. Leave-one-out is raced against
 LAPACK's `potrf` on the same matrix. The sensors go where the variance is largest, one
-eager call after another, and the NumPy loop updates its matrix in place with BLAS. The
+eager call after another, against rank-one updates by `numpy.outer` and by `dger`. The
 ensemble has 10,000 readings, and both filters return the analysis members.
 """
 
@@ -122,19 +122,30 @@ def sensors(n, count):
             mean, cov = sx.observe(mean, cov, picks[-1:], [0], NOISE)
         return np.array(picks)
 
-    def with_numpy():
+    def with_updates(update):
         cov, picks = np.array(K, order="F"), []
         for _ in range(count):
             picks.append(np.argmax(cov.diagonal()))
             column = cov[:, picks[-1]].copy()
-            weight = -1 / (column[picks[-1]] + NOISE)
-            scipy.linalg.blas.dger(weight, column, column, a=cov, overwrite_a=True)
+            update(cov, column / np.sqrt(column[picks[-1]] + NOISE))
         return np.array(picks)
 
+    def by_numpy(cov, gain):
+        cov -= np.outer(gain, gain).T
+
+    def by_blas(cov, gain):
+        scipy.linalg.blas.dger(-1, gain, gain, a=cov, overwrite_a=True)
+
     first = timed(with_schurx)[1]
-    times = race({"schurx": with_schurx, "NumPy": with_numpy}, repeats=3)
+    calls = {
+        "schurx": with_schurx,
+        "NumPy": functools.partial(with_updates, by_numpy),
+        "BLAS": functools.partial(with_updates, by_blas),
+    }
+    times = race(calls, repeats=3)
     work, mine = f"Greedy choice of {count} sensors among {n}", times["schurx"]
     yield Row(work, mine, "NumPy", times["NumPy"], "within", 3)
+    yield Row(work, mine, "BLAS in place", times["BLAS"], "within", 3)
     yield Row(f"{work}: compilation", first - mine, kind="under", target=10)
 
 
@@ -178,6 +189,6 @@ def run():
         yield from one_more_reading(m)
     yield from sensors(1500, 100)
     jax.clear_caches()
-    yield from sensors(4000, 200)
+    yield from sensors(2500, 150)
     yield from ensemble(10**6, 50)
     yield from ensemble(10**5, 100)

@@ -13,6 +13,8 @@ from schurx import testing
 from schurx._numerics import effort, fallback
 from schurx.testing import OPERATIONS, TRANSFORMATIONS, check_operator
 
+pytestmark = pytest.mark.usefixtures("sparse_solver")
+
 # How many operations in every ten each way of running takes: the dearer, the fewer.
 SHARES = {
     "jit": 2,

@@ -23,6 +23,8 @@ import schurx as sx
 from schurx._structures.sparse.components import Components
 from schurx.numpyro import MultivariateNormal
 
+pytestmark = pytest.mark.usefixtures("sparse_solver")
+
 # The components are {0, 2, 4, 6}, {1, 3, 7} and {5}: the last spring has no stiffness.
 EDGES = np.array([[0, 2], [2, 4], [4, 6], [6, 2], [7, 3], [3, 1], [1, 0]])
 WEIGHTS = np.array([1, 2, 0.5, 3, 0.7, 1.5, 0])

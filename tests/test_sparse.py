@@ -23,6 +23,8 @@ import schurx as sx
 from schurx._structures.sparse import pattern
 from schurx._structures.sparse.supernodal import tree
 
+pytestmark = pytest.mark.usefixtures("sparse_solver")
+
 BEADS = np.array([[0, 1], [1, 2], [2, 3], [3, 4], [4, 5], [1, 4]])
 SPRINGS = graphs.laplacian(6, BEADS).toarray()
 ZERO = np.zeros(6)

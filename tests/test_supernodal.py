@@ -10,6 +10,8 @@ from support import assert_close, normal
 
 from schurx._structures.sparse.supernodal import batching, cholesky, plan, sweeps, tree
 
+pytestmark = pytest.mark.usefixtures("sparse_solver")
+
 
 def analysed(matrix):
     listed = matrix.tocoo()

@@ -141,7 +141,8 @@ def test_a_flat_prior_gives_least_squares():
     H, y, flat = normal(30, 3), normal(30, seed=1), sx.inv(np.zeros((3, 3)))
     expected = np.linalg.lstsq(H, y)[0], 0.5 * np.linalg.inv(H.T @ H)
     assert_eager_and_jit(posterior, (np.zeros(3), flat, H, y, 0.5), expected)
-    assert_refused(posterior, np.zeros(3), flat, H[:2], y[:2], 0.5, match="singular")
+    with pytest.raises(ValueError, match="infinite"):
+        posterior(np.zeros(3), flat, H[:2], y[:2], 0.5)
     assert_close(
         posterior(np.zeros(3), flat, H[:3], y[:3])[0], np.linalg.solve(H[:3], y[:3])
     )

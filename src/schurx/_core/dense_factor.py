@@ -70,7 +70,7 @@ class CholeskyFactor(RegularisedFactor):
         return dense.symmetrize(dense.matmul(whitened.T, whitened))
 
     def inverse_diagonal(self) -> Vector:
-        return self.valid * dense.diagonal(cholesky.inverse(self.matrix, self.frozen))
+        return self.valid * cholesky.inverse_diagonal(self.matrix, self.frozen)
 
     def color(self, white: Columns) -> Columns:
         """`R white` for a root with `R Rᵀ = matrix`.

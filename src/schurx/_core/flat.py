@@ -271,7 +271,7 @@ def _convert(value: LowRankUpdate, name: str, dtype: np.dtype) -> Operator:
 
 @functools.singledispatch
 def without_zero_rows(operator: Operator) -> tuple[Operator, Array] | None:
-    """The covariance with 1 for each infinite variance, and where those were.
+    """The covariance with 0 for each infinite variance, and where those were.
 
     They are zeros in a precision, which only its values can show.
     """
@@ -280,8 +280,11 @@ def without_zero_rows(operator: Operator) -> tuple[Operator, Array] | None:
 
 @without_zero_rows.register
 def _(operator: Inverse) -> tuple[Operator, Array] | None:
-    filled = operator.filled()
-    return filled and (operator.replace(precision=filled[0]), filled[1])
+    filled = operator.filled() if operator.free is None else None
+    if filled is None:
+        return None
+    precision, absent = filled
+    return operator.replace(precision=precision, free=Rows.where(~absent)), absent
 
 
 def split_flat(prior: Operator) -> Flat | None:
@@ -294,5 +297,4 @@ def split_flat(prior: Operator) -> Flat | None:
         valid = require(jnp.sum(absent) <= len(index), TOO_MANY)
         axes = lax.stop_gradient(valid * (jnp.arange(n)[:, None] == index))
         return Flat(base, Directions(axes.astype(prior.dtype)))
-    outer = moved_out(prior)
-    return outer and outer.replace(base=outer.finite)
+    return moved_out(prior)

@@ -21,7 +21,6 @@ STALE = (
     "The arrays of this operator were changed after its factor was stored, as an "
     "optimiser or `tree_at` does. Make it again from its changed parts."
 )
-_RUN = 256
 
 
 def _arrays(tree: Any, dtype: jnp.dtype) -> list[Array]:
@@ -29,37 +28,39 @@ def _arrays(tree: Any, dtype: jnp.dtype) -> list[Array]:
     given = jax.tree.leaves(eqx.filter(frozen(tree), eqx.is_array_like))
     leaves = lax.optimization_barrier([jnp.asarray(leaf) for leaf in given])
     return [
-        jnp.where(jnp.isinf(leaf), 0, leaf).astype(dtype)
+        leaf.astype(dtype)
         for leaf in leaves
         if leaf.size and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     ]
 
 
-def _by_runs(array: Array, run: int = _RUN) -> Float[Array, "2 runs"]:
-    """For each run of entries, a weighted sum and the size of its largest term."""
-    length = min(array.size, run)
-    runs = jnp.pad(jnp.ravel(array), (0, -array.size % length)).reshape(-1, length)
+def _by_rows(array: Array, units: Array) -> tuple[Array, Array]:
+    """A weighted sum of each row, and a bound on its rounding. It copies nothing."""
+    length = array.shape[-1]
     wave = roundoff.probe(length, array.dtype)[:, 0]
-    weighted = jnp.sum(runs * ((wave + jnp.sign(wave)) / (2 * length)), axis=1)
-    return jnp.stack([weighted, jnp.max(jnp.abs(runs), axis=1) / length])
+    weights = (wave + jnp.sign(wave)) / (2 * length * roundoff.positive_or_one(units))
+    sums = jnp.matmul(array, weights[..., None], precision=roundoff.full_precision())
+    largest = jnp.max(jnp.abs(array * weights[..., None, :]), axis=-1)
+    return sums[..., 0], max(length, 256) * largest
 
 
-def _in_own_units(array: Array) -> list[Float[Array, "2 runs"]]:
+def _in_own_units(array: Array) -> list[tuple[Array, Array]]:
     """Checksums in which a large entry hides no change to a small one."""
     if array.ndim < 2:
-        return [_by_runs(array, 1)]
+        finite = jnp.where(jnp.isinf(array), 0, array)
+        return [(finite, 256 * jnp.abs(finite))]
     if array.shape[-1] == array.shape[-2]:
         scale = jnp.sqrt(jnp.abs(jnp.diagonal(array, axis1=-2, axis2=-1)))
-        unit = roundoff.positive_or_one(scale)[..., None]
-        return [_by_runs(scale, 1), _by_runs(array / unit / unit.mT)]
-    scale = jnp.max(jnp.abs(array), axis=-2, keepdims=True)
-    return [_by_runs(scale, 1), _by_runs(array / roundoff.positive_or_one(scale))]
+    else:
+        scale = jnp.max(jnp.abs(array), axis=-2)
+    return [(scale, 256 * scale), _by_rows(array, scale)]
 
 
-def _checksums(source: Any, factor: Factor, dtype: jnp.dtype) -> Float[Array, "2 runs"]:
-    sums = [part for array in _arrays(source, dtype) for part in _in_own_units(array)]
-    sums += map(_by_runs, _arrays(factor, dtype))
-    return jnp.concatenate([jnp.zeros((2, 0), dtype), *sums], axis=1)
+def _checksums(source: Any, factor: Factor, dtype: jnp.dtype) -> list[Array]:
+    """The sums, and by how many roundings each may be off."""
+    arrays = _arrays(source, dtype) + _arrays(factor, dtype)
+    pairs = [pair for array in arrays for pair in _in_own_units(array)]
+    return [jnp.hstack(list(map(jnp.ravel, row))) for row in zip(*pairs, strict=True)]
 
 
 def _turned(factor: CholeskyFactor, matrix: Any) -> CholeskyFactor:
@@ -72,7 +73,7 @@ class Stored(Module):
     """Any array of a pytree may be changed, so a factor vouches only for checksums."""
 
     factor: Factor
-    checksums: Float[Array, " runs"] | None
+    checksums: Float[Array, "2 sums"] | None
     """Of the factor and its source. None while neither has left the current call."""
     one: Scalar
     """Shows a change that scaled every array alike, checksums included."""
@@ -89,7 +90,7 @@ class Stored(Module):
         if isinstance(factor, CholeskyFactor):
             # The operator holds the live matrix, and takes all of the gradient.
             factor = _turned(factor, None)
-        checksums = _checksums(source, factor, dtype)[0]
+        checksums = jnp.stack(_checksums(source, factor, dtype))
         effort.trust(checksums)
         stored = cls(
             factor, checksums, jnp.ones((), dtype), portable, effort.requested()
@@ -116,9 +117,9 @@ class Stored(Module):
             effort.reached(retry)
         same = self.one == 1
         if not effort.is_trusted(self.checksums):
-            sums, sizes = _checksums(source, factor, self.one.dtype)
-            bound = 256 * roundoff.epsilon(sums.dtype) * sizes
-            same &= jnp.all(jnp.abs(sums - lax.stop_gradient(self.checksums)) <= bound)
+            sums, sizes = lax.stop_gradient(self.checksums)
+            gaps = jnp.abs(_checksums(source, factor, self.one.dtype)[0] - sums)
+            same &= jnp.all(gaps <= roundoff.epsilon(gaps.dtype) * sizes)
         if isinstance(factor, CholeskyFactor):
             factor = _turned(factor, matrix())
         return spoiled(factor, require(same, STALE))

@@ -6,13 +6,14 @@ from .._core import rules
 from .._core.dense import Dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need, Scalar, Vector
-from .._core.general import dense_root
+from .._core.general import dense_root, factor_of
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
 from .._core.refusal import about, guard_of
-from .._core.restriction import principal
+from .._core.restriction import masked, principal
 from .._core.rows import Rows
 from .._core.woodbury import WoodburyFactor
+from .._core.zero import Zero
 from .._numerics.dense import matmul
 from .._numerics.polar import symmetric_root
 from .._numerics.roundoff import positive_or_one, raised_to
@@ -96,3 +97,14 @@ def _update_low_rank(nested: LowRankUpdate, evidence: Evidence) -> Update | None
         return valid * shift, cov
 
     return Update(posterior, lambda: read.log_density(factor(Need.DEFINITE)))
+
+
+@rules.updates.register(Zero, priority=20)
+def _update_nothing(prior: Zero, evidence: Evidence) -> Update | None:
+    """Data that are all noise, which is what a trend on its own leaves."""
+    if evidence.noise is None:
+        return None
+    with about("covariance"):
+        factor = factor_of(masked(evidence.noise, evidence.mask), Need.DEFINITE)
+    shift = jnp.zeros(prior.size, prior.dtype)
+    return Update(lambda: (shift, prior), lambda: evidence.log_density(factor))

@@ -57,7 +57,8 @@ def guarded_update(update: Update, valid: Guard) -> Update:
 class Earlier(NamedTuple):
     """The factor of the first rows' covariance, and the rows that it was made for."""
 
-    lower: Float[Array, "k k"]
+    lower: Float[Array, "old old"]
+    """Unseen rows have since been added or dropped in front, to leave k."""
     jitter: Float[Array, " k"]
     seen: Bool[Array, " k"]
     variances: Float[Array, " k"]

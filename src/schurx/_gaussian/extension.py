@@ -28,11 +28,11 @@ def _last(x: Array, rows: int, fill: float = 0) -> Array:
     return lax.pad(x, jnp.asarray(fill, x.dtype), widths)
 
 
-def _corner(x: Square, rows: int) -> Square:
-    """The last rows and columns of `x`, after enough of the identity."""
+def _corner(x: Square, rows: int, after: int = 0) -> Square:
+    """The last rows and columns of `x`, between enough identity and some zeros."""
     extra = rows - len(x)
-    x = lax.pad(x, jnp.zeros((), x.dtype), [(extra, 0, 0)] * 2)
-    return dense.add_diagonal(x, jnp.arange(rows) < extra) if extra > 0 else x
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(extra, after, 0)] * 2)
+    return dense.add_diagonal(x, jnp.arange(len(x)) < extra) if extra > 0 else x
 
 
 def resized(evidence: Evidence, rows: int) -> Evidence:
@@ -58,11 +58,13 @@ def resized(evidence: Evidence, rows: int) -> Evidence:
     )
 
 
-def resized_factor(factor: CholeskyFactor, old: Evidence, rows: int) -> Earlier:
-    """The factor of the old rows, as `resized` leaves them."""
+def as_earlier(factor: CholeskyFactor, old: Evidence, rows: int) -> Earlier:
+    """The work on old readings, which `resized` has left in so many rows."""
     assert old.variances is not None
-    vectors = (_last(x, rows) for x in (factor.jitter, old.seen, old.variances))
-    return Earlier(_corner(factor.frozen.T, rows).T, *vectors, factor.valid)
+    jitter, seen, noise = (
+        _last(x, rows) for x in (factor.jitter, old.seen, old.variances)
+    )
+    return Earlier(factor.frozen, jitter, seen, noise, factor.valid)
 
 
 def extended(
@@ -74,13 +76,19 @@ def extended(
     nearly singular.
     """
     assert evidence.earlier is not None and evidence.variances is not None
-    old, jitter, seen, variances, valid = lax.stop_gradient(evidence.earlier)
-    k, m, dtype = len(old), len(evidence.mask), old.dtype
+    earlier, (m, _) = lax.stop_gradient(evidence.earlier), innovation.shape
+    old, valid, dtype, k = (
+        earlier.lower,
+        earlier.valid,
+        innovation.dtype,
+        len(earlier.seen),
+    )
+    jitter, seen, variances = earlier.jitter, earlier.seen, earlier.variances
     border = lax.stop_gradient(innovation.block(Rows(m), Rows(m, jnp.arange(k, m))))
-    side = dense.solve_lower(old, border[:k])
+    side = _last(dense.solve_lower(old, _last(border[:k], len(old))), k)
     corner = dense.cholesky(border[k:] - dense.matmul(side.T, side))
-    upper = jnp.pad(old.T, (0, m - k))
-    lower = upper.at[:, k:].set(jnp.vstack([side, corner.T])).T
+    upper = _corner(old.T, k, m - k)
+    lower = lax.dynamic_update_slice(upper, jnp.vstack([side, corner.T]), (0, k)).T
 
     same = (evidence.seen[:k] == seen) & (~seen | (evidence.variances[:k] == variances))
     size = roundoff.units_of(lax.stop_gradient(innovation.magnitude()))

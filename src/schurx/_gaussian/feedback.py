@@ -35,7 +35,7 @@ from .._core.square_root_factor import SquareRootFactor
 from .._numerics import roundoff, sizes
 from .covariance_form import TOO_VAGUE, innovation_cov
 from .evidence import Earlier, Evidence, Update, guarded_update
-from .extension import resized, resized_factor
+from .extension import as_earlier, resized
 from .posterior import Posterior, restored, update_in_covariance_form
 from .update import condition, update, verified_prior
 from .written_out import written_out
@@ -115,7 +115,7 @@ def _earlier_work(cov: Posterior, rows: int) -> Earlier | None:
         return None
     factor = restored(stored, base, old)
     assert isinstance(factor, CholeskyFactor)
-    return None if old.variances is None else resized_factor(factor, old, rows)
+    return None if old.variances is None else as_earlier(factor, old, rows)
 
 
 def _on_every_variable(evidence: Evidence, kept: Rows) -> Evidence:

@@ -16,17 +16,35 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._core import rules
 from .._core.algebra import guarded
 from .._core.directions import Directions
-from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
+from .._core.factor import (
+    Columns,
+    Factor,
+    Need,
+    Scalar,
+    Vector,
+    spoiled,
+    without_jitter,
+)
 from .._core.flat import Flat, is_lifting, lifted, split_flat, without_zero_rows
-from .._core.general import factor_of
+from .._core.general import dense_root, factor_of
 from .._core.inverse import Inverse
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
-from .._core.refusal import Guard, about, guard_of, require_finite, unless_cancelled
+from .._core.refusal import (
+    PRECISION,
+    SINGULAR,
+    Guard,
+    about,
+    guard_of,
+    require,
+    require_finite,
+    unless_cancelled,
+)
 from .._core.restriction import principal
 from .._core.rows import Rows
 from .._core.stored import Stored
 from .._core.trend import Fit, Trend
+from .._core.zero import Zero
 from .._numerics import effort, sizes
 from .._numerics.batching import each_and_first
 from .._numerics.dense import matmul
@@ -51,10 +69,10 @@ class Estimate(NamedTuple):
     spread: Columns
     """A root of the covariance that estimating the trend adds."""
     flat: Directions
-    misfits: Data
-    """The data less their trend."""
+    detrended: Data
+    """The data less a rough fit of their trend."""
     weights: Data
-    """`S⁻¹ misfits`."""
+    """`S⁻¹` times the data less their trend."""
     fit: Fit
 
 
@@ -78,7 +96,7 @@ def estimate(
         unless_cancelled(after, before) * (shifts[:, :count] + fitted),
         spread,
         flat,
-        rest - matmul(fit.known(trend.read), step),
+        rest,
         weights[:, :count] - matmul(dual, step),
         fit,
     )
@@ -146,10 +164,13 @@ class _Solution(NamedTuple):
     """The posterior covariance."""
 
     @classmethod
-    def of(cls, prior: Flat, evidence: Evidence, stored: Stored | None) -> "_Solution":
-        base, directions, m = prior.base, prior.directions, len(evidence.mask)
+    def of(
+        cls, prior: Flat, evidence: Evidence, stored: Stored | None, lift: bool = True
+    ) -> "_Solution":
+        base, directions, m = prior.finite, prior.directions, len(evidence.mask)
         valid = require_finite(directions.columns, "basis")
-        lifting = is_lifting(base, m, evidence.noise is None or evidence.some_exact)
+        exact = evidence.noise is None or evidence.some_exact
+        lifting = lift and is_lifting(base, m, exact)
         if lifting and isinstance(base, Inverse):
             base = base.factorised()
         seen = directions.through(evidence.design).take(evidence.mask)
@@ -158,7 +179,8 @@ class _Solution(NamedTuple):
             columns = trend.live * trend.graded(directions.values)
             base = lifted(base, evidence.has_exact_rows() * columns)
             evidence, stored = evidence.replace(earlier=None), None
-        proper = _Proper(base, evidence, stored)
+        alone = isinstance(prior.base, Zero) and not (lifting or exact)
+        proper = _Proper(prior.base if alone else base, evidence, stored)
 
         def respond(data: Data) -> tuple[Columns, Data]:
             own = None if lifting or stored else proper.by_its_own_update(data)
@@ -168,12 +190,28 @@ class _Solution(NamedTuple):
         finite = LowRankUpdate(proper.cov, valid * evidence.settled(found.spread))
         return cls(proper, found, Flat(finite, found.flat))
 
+    @classmethod
+    def of_zeros(cls, prior: Flat, evidence: Evidence) -> "_Solution":
+        """For the zeros of a precision. It is always compiled, so it is kept short."""
+        base = (
+            prior.base.factorised() if isinstance(prior.base, Inverse) else prior.base
+        )
+        with about("covariance"):
+            factor = dense_root(innovation_cov(base, evidence))
+        with about(PRECISION):  # Then the attempt before this one had the last word.
+            factor = spoiled(
+                factor, require(jnp.any(prior.directions.reached()), SINGULAR)
+            )
+        return cls.of(
+            prior.replace(base=base), evidence, Stored.for_this_call(factor), False
+        )
+
     def shift(self) -> Vector:
         found, proper = self.estimate, self.proper
         valid = guard_of(self.whole.base.U) * guard_of(found.weights)  # type: ignore[attr-defined]
         if proper.factor is not None:
             form, weights = proper.cov.form(), found.weights[:, 0]  # type: ignore[attr-defined]
-            data = proper.evidence.replace(residual=found.misfits[:, 0])
+            data = proper.evidence.replace(residual=found.detrended[:, 0])
             magnitude = form.innovation.magnitude()
             valid *= data.verify_fit(
                 proper.factor, weights, magnitude, form.misfit(weights)
@@ -182,7 +220,7 @@ class _Solution(NamedTuple):
 
     def log_evidence(self) -> Scalar:
         found = self.estimate
-        distance = guard_of(found.shifts) * jnp.sum(found.misfits * found.weights)
+        distance = guard_of(found.shifts) * jnp.sum(found.detrended * found.weights)
         return self.proper.constant() - 0.5 * (distance + found.fit.log_volume())
 
 
@@ -217,10 +255,10 @@ class FlatPosterior(Posterior):
             prior = self._flat_prior()
             if prior is None:
                 return None
-            explicit = isinstance(self.prior, Flat)
-            stored = self.innovation if explicit else None
-            whole = _Solution.of(prior, self.model, stored).whole
-            part = whole.base if explicit else whole
+            if isinstance(self.prior, Flat):
+                part = _Solution.of(prior, self.model, self.innovation).whole.base
+            else:
+                part = _Solution.of_zeros(prior, self.model).whole
             return guarded(principal(part, self.kept), self.guard())
 
         return effort.once((self, FlatPosterior), write)
@@ -267,8 +305,10 @@ class FlatPosterior(Posterior):
 
 def _in_flat_form(given: Operator, prior: Flat, evidence: Evidence) -> Update:
     def solution() -> _Solution:
+        if given is not prior:
+            return _Solution.of_zeros(prior, evidence)
         return effort.once(
-            (given, evidence), lambda: _Solution.of(prior, evidence, None)
+            (prior, evidence), lambda: _Solution.of(prior, evidence, None)
         )
 
     def posterior() -> tuple[Vector, Operator]:
@@ -290,7 +330,7 @@ def _update(prior: Flat, evidence: Evidence) -> Update:
         found = joined_update(prior.base, evidence)
         if found is not None:
             return found
-    base, valid = unnested(prior.finite, evidence)
+    base, valid = unnested(prior.base, evidence)
     prior = Flat(base, prior.directions)
     return guarded_update(_in_flat_form(prior, prior, evidence), valid)
 

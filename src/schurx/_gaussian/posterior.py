@@ -118,7 +118,7 @@ def _solved(
         evidence = without_surplus(prior, evidence).evidence
     if isinstance(prior, Inverse):
         # A precision may be singular until it has taken part of the readings.
-        if effort.reached(Effort.CAREFUL):
+        if effort.reached(Effort.CAREFUL) and stored is None:
             prior, moved, evidence = stiffened(prior, evidence)
             prior = prior.factorised()
             force = evidence.design.transpose().matmul(
@@ -182,7 +182,7 @@ class Posterior(Operator):
         old, (m, n), new = self.model, self.model.design.shape, design.shape[0]
         keep = old.mask.keep
         spare = 0 if keep is None else int(np.argmax(keep))
-        room = m if spare >= new else sizes.room_for(m - spare + new)
+        room = sizes.room_for(m - spare + new, m, n)
         if old.rows is not None and isinstance(design, Picker):
             room = min(room, n)
             fits = m - spare + new <= n

@@ -125,17 +125,17 @@ def _predict(
         return cross.matmul(weights), weights
 
     if regressors is None:
-        (means, weights), misfits = respond(data), data
+        (means, weights), detrended = respond(data), data
     else:
         for index, part in enumerate(regressors):
             valid *= require_finite(part.columns, f"trend[{index}]")
         trend = Trend.of(regressors[1])
         if effort.is_careful():
             trend = trend.refined(frozen(factor).solve)
-        means, spread, flat, misfits, weights, _ = estimate(
+        means, spread, flat, detrended, weights, _ = estimate(
             trend, regressors[0], data, respond
         )
-    fits = _verify_fit(bottom, factor, misfits, weights, data)
+    fits = _verify_fit(bottom, factor, detrended, weights, data)
     # Each data set of a batch answers for itself.
     means *= valid * fits * guard_of(means + 0 * data.sum(0), 0)
     valid = jnp.asarray(valid if batch else guard_of(means), top.dtype)
@@ -146,7 +146,7 @@ def _predict(
 
 
 def _verify_fit(
-    cov: Operator, factor: Factor, misfits: Data, weights: Data, data: Data
+    cov: Operator, factor: Factor, detrended: Data, weights: Data, data: Data
 ) -> Guard:
     """For each data set, a guard against what only jitter could explain."""
     jitter, every = factor.added_jitter(), Rows(len(data))
@@ -158,7 +158,7 @@ def _verify_fit(
         evidence = Evidence(design, misfit, jnp.abs(given), noise, every)
         return jnp.asarray(evidence.verify_fit(factor, weights, cov.magnitude()))
 
-    return jax.vmap(one, 1)(misfits, weights, data)
+    return jax.vmap(one, 1)(detrended, weights, data)
 
 
 class SchurComplement(Operator):

@@ -62,11 +62,15 @@ def _root(cov: Operator) -> Operator:
 
 @rules.roots.register(Operator)
 def _general_root(cov: Operator, _: None) -> Operator:
-    if sizes.is_tiny(cov.shape[0]) or cov._draws_densely() or _has_foreign_draws(cov):
+    if _is_best_dense(cov) or _has_foreign_draws(cov):
         return Dense(general.settled_root(cov).root())
     empty = Supply(jnp.zeros((0, 1), cov.dtype))
     valid = jnp.asarray(guard_of(cov.draw(empty, 1)), cov.dtype)
     return Root(cov, valid, empty.used)
+
+
+def _is_best_dense(cov: Operator) -> bool:
+    return sizes.is_tiny(cov.shape[0]) or cov._draws_densely()
 
 
 def _has_foreign_draws(cov: Operator) -> bool:

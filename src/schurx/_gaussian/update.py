@@ -178,7 +178,7 @@ def verified_prior(prior: Operator, evidence: Evidence) -> Guard:
         if isinstance(prior, Inverse):
             return verified(prior, Need.SEMIDEFINITE)
         parts = split_flat(prior)
-        prior = prior if parts is None else parts.base
+        prior = prior if parts is None else parts.finite
         valid = verified_variances(prior)
         if rows is None:
             return valid * verified(

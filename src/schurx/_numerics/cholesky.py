@@ -101,6 +101,18 @@ def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 
 @jax.custom_jvp
+def inverse_diagonal(matrix: Square, lower: Square) -> Float[Array, " n"]:
+    return dense.inverse_diagonal(lower)
+
+
+@inverse_diagonal.defjvp
+def _inverse_diagonal_jvp(primals: tuple, tangents: tuple) -> tuple:
+    whole, change = inverse(*primals), dense.symmetrize(tangents[0])
+    slope = -dense.column_sums(whole * dense.matmul(change, whole))
+    return dense.diagonal(whole), slope
+
+
+@jax.custom_jvp
 def logdet(matrix: Square, lower: Square) -> Float[Array, ""]:
     return 2 * dense.column_sums(jnp.log(dense.diagonal(lower)))
 

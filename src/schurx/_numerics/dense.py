@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from . import effort, lapack, loops
+from . import effort, lapack, loops, tiles
 from .lapack import Square
 from .loops import total
 from .roundoff import full_precision
@@ -34,7 +34,8 @@ def _is_unrolled(n: int) -> bool:
         return n <= SMALL // 2
     # It is slow to compile, and pays only in the loops and stacks of a structure.
     attempt = effort.current()
-    return n <= (1 if attempt and attempt.plain else SMALL)
+    rare = attempt and (attempt.plain or attempt.effort is effort.Effort.DENSE)
+    return n <= (1 if rare else SMALL)
 
 
 def column_sums(x: Array) -> Array:
@@ -106,7 +107,7 @@ def _cholesky_by_lapack(a: Square) -> Square:
         done = upper[:j, j:]
         panel = a[j : j + width, j:] - matmul(done[:, :width].T, done)
         pivot = lapack.cholesky(panel[:, :width])
-        rest = _solve_rows(pivot, panel[:, width:].T, False, LARGE).T
+        rest = _solve_rows(pivot, panel[:, width:].T, False).T
         upper = lax.dynamic_update_slice(upper, jnp.hstack([pivot.T, rest]), (j, j))
     return upper.T
 
@@ -152,33 +153,23 @@ def solve_lower(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _solve_by_lapack(lower: Square, rhs: Array, transpose: bool) -> Array:
-    leaf = max(_panel_width(len(lower)) // 2, 3 * LARGE // 4)
     return lax.custom_linear_solve(
         lambda x: matmul(jnp.triu(lower.T) if transpose else jnp.tril(lower), x),
         rhs,
-        lambda _, b: _solve_rows(lower, b.T, transpose, leaf).T,
-        lambda _, b: _solve_rows(lower, b.T, not transpose, leaf).T,
+        lambda _, b: _solve_rows(lower, b.T, transpose).T,
+        lambda _, b: _solve_rows(lower, b.T, not transpose).T,
     )
 
 
 def _solve_rows(
-    lower: Square, rows: Float[Array, "k n"], transpose: bool, leaf: int
+    lower: Square, rows: Float[Array, "k n"], transpose: bool
 ) -> Float[Array, "k n"]:
-    """The transposed system, by halves where that turns most work into products."""
+    """The transposed system."""
     if loops.in_one_kernel.value:
         return loops.solve_rows(lower, rows, transpose)
-    if len(rows) <= LARGE // 2 or not _products_beat_lapack(len(lower), leaf):
-        return lapack.solve_rows(lower, rows, transpose)
-    h = len(lower) // 2
-    top, corner, bottom = lower[:h, :h], lower[h:, :h], lower[h:, h:]
-    solve = functools.partial(_solve_rows, transpose=transpose, leaf=leaf)
-    if transpose:
-        right = solve(bottom, rows[:, h:])
-        left = solve(top, rows[:, :h] - matmul(right, corner))
-    else:
-        left = solve(top, rows[:, :h])
-        right = solve(bottom, rows[:, h:] - matmul(left, corner.T))
-    return jnp.concatenate([left, right], axis=1)
+    least = 2 * LARGE if len(rows) <= LARGE // 2 else LARGE
+    kernels = tiles if _products_beat_lapack(len(lower), least) else lapack
+    return kernels.solve_rows(lower, rows, transpose)
 
 
 def solve_cholesky(lower: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -198,6 +189,13 @@ def invert_cholesky(lower: Square) -> Square:
     side = matmul(coupling, bottom)
     top = invert_cholesky(lower[:h, :h]) + matmul(side, coupling.T)
     return jnp.block([[top, -side], [-side.T, bottom]])
+
+
+def inverse_diagonal(lower: Square) -> Float[Array, " n"]:
+    """`diag((L Lᵀ)⁻¹)`."""
+    if _products_beat_lapack(len(lower), LARGE):
+        return tiles.inverse_diagonal(lower)
+    return column_sums(solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype)) ** 2)
 
 
 def triangular_solve_norm(lower: Square, rhs: Square) -> Float[Array, ""]:

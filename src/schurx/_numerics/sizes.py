@@ -43,6 +43,11 @@ def is_small(n: int) -> bool:
     return n <= 256
 
 
+def is_small_graph(nodes: int) -> bool:
+    """Whether a dense factor is quicker than a sparse one, to compile and to run."""
+    return nodes <= 256
+
+
 def is_small_grid(cells: int) -> bool:
     """Whether a dense factor is quicker than eliminating gaps."""
     return cells <= 1024
@@ -102,9 +107,10 @@ def padded_readings(count: int, variables: int) -> int:
     return rows if count > variables else min(rows, variables)
 
 
-def room_for(count: int) -> int:
-    """How many rows an eager posterior makes room for, as readings join it."""
-    return 128 if count <= 128 else rounded_up(count + count // 4)
+def room_for(count: int, rows: int, variables: int) -> int:
+    """How many rows an eager posterior has, once it holds `count` readings."""
+    least = 64 if variables < 128 and count <= 64 else 128
+    return max(rows, least) if count <= max(rows, least) else rounded_up(5 * count // 4)
 
 
 def is_quick_to_check(n: int) -> bool:

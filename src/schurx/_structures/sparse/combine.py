@@ -8,7 +8,7 @@ from ..._core.algebra import add, congruence
 from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Need, Scalar, Vector
-from ..._core.general import factor_of, verified
+from ..._core.general import densified, factor_of, verified
 from ..._core.operator import Operator
 from ..._core.refusal import is_within_limit, refuse_large_dense, require
 from ..._core.restriction import masked
@@ -99,7 +99,8 @@ def _solve_trace(a: Sparse, b: Sparse) -> Scalar | None:
     if a.pattern != b.pattern:
         return None  # The general rule finds it as a derivative.
     factor = factor_of(a, Need.DEFINITE)
-    assert isinstance(factor, SparseFactor)
+    if not isinstance(factor, SparseFactor):
+        return jnp.trace(factor.solve(densified(b))) * verified(b, Need.SYMMETRIC)
     return verified(b, Need.SYMMETRIC) * jnp.sum(factor.inverse_entries() * b.values)
 
 

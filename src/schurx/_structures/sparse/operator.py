@@ -20,13 +20,14 @@ from ..._core.factor import (
     Vector,
     implicit_solve,
     regularise,
+    spoiled,
 )
 from ..._core.inputs import as_array, common_dtype, convert, expect_shape, real_array
 from ..._core.operator import Operator
 from ..._core.refusal import Guard, is_traced, require
 from ..._core.restriction import Submatrix, masked
 from ..._core.rows import Rows
-from ..._numerics import roundoff
+from ..._numerics import roundoff, sizes
 from ..._numerics.batching import proven_or
 from .pattern import Pattern, gather, mirror_of, plan_of, transposed
 from .supernodal import cholesky, sweeps
@@ -190,9 +191,10 @@ class Sparse(Operator):
     def factor(self, need: Need) -> Factor:
         if self.shape[0] == 0 or general.may_be_indefinite(self, need):
             return super().factor(need)
-        return self.cholesky(need)
-
-    def cholesky(self, need: Need = Need.DEFINITE) -> "SparseFactor":
+        if sizes.is_small_graph(self.shape[0]):
+            symmetric = general.verified(self, Need.SYMMETRIC)
+            definite = Need.DEFINITE if need is Need.INVERTIBLE else need
+            return spoiled(general.dense_root(self, definite), symmetric)
         plan, fixed = self.analysis(), lax.stop_gradient(self.replace())
         magnitude = roundoff.units_of(roundoff.magnitude_of(fixed.diagonal()))
         least = roundoff.least_eigenvalue(self.dtype, 1)
@@ -215,6 +217,8 @@ class Sparse(Operator):
         return opaque(plan_of(self.pattern))
 
     def plan(self) -> str:
+        if sizes.is_small_graph(self.shape[0]):
+            return "dense Cholesky, which is quicker at this size, O(n³)"
         plan = plan_of(self.pattern)
         return (
             f"sparse Cholesky of {len(self.pattern):,} entries, which fill to "

@@ -29,7 +29,7 @@ from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged
 from ..._numerics.roundoff import epsilon, positive_or_one, raised_to, safe_sqrt
 from .components import Components
-from .operator import Entries, Sparse, SparseFactor
+from .operator import Entries, Sparse
 from .pattern import gather
 from .supernodal.sweeps import take
 
@@ -136,7 +136,7 @@ class Intrinsic(Operator):
         active = self.active
         part = self.precision.masked(Rows(len(active), None, active))
         with about(PRECISION):
-            factor = spoiled(part.cholesky(), self._verify_laplacian())
+            factor = spoiled(part.factor(Need.DEFINITE), self._verify_laplacian())
         response = factor.solve(active[:, None].astype(self.dtype))[:, 0]
         direction = jnp.where(self.floating, 1, response)
         weight = positive_or_one(self.components.total(direction))
@@ -160,9 +160,9 @@ class Intrinsic(Operator):
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         field = self.anchored()
-        draws = field.centre(
-            self.active[:, None] * field.factor.draw_inverse(key, count)
-        )
+        anchored = field.factor.draw_inverse(key, count)
+        assert anchored is not None
+        draws = field.centre(self.active[:, None] * anchored)
         return require(self.gain >= 0, NOT_SEMIDEFINITE) * safe_sqrt(self.gain) * draws
 
     def scaled(self, scalar: Scalar) -> Operator:
@@ -193,7 +193,7 @@ class _Anchored(NamedTuple):
     """
 
     cov: Intrinsic
-    factor: SparseFactor
+    factor: Factor
     response: Vector
     share: Vector
     weight: Vector
