@@ -6,6 +6,8 @@ theme:
   features: [content.code.copy]
 nav:
   - Start here: index.md
+  - A Gaussian process: gaussian-process.md
+  - Flat priors and REML: flat-priors.md
   - Choosing a structure: structures.md
   - jit, vmap, grad and scan: transformations.md
   - Errors and numerics: numerics.md

@@ -1,5 +1,7 @@
 """Every structure against the dense oracle, and the oracle against faults."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,14 +31,21 @@ SHARES = {
 
 
 def deal():
-    """Each structure meets each operation once, in a way that turns with the table."""
+    """Each structure meets each operation once, in a way that turns with the table.
+
+    A hand holds up to three operations, which compile as one program.
+    """
     ways = [way for way, share in SHARES.items() for _ in range(share)]
     hands = {}
     for row, (name, structure) in enumerate(STRUCTURES.items()):
         for column, operation in enumerate(structure.operations):
             way = ways[(row + 3 * column) % len(ways)]
             hands.setdefault((name, way), []).append(operation)
-    return hands
+    return {
+        (*key, first // 3): hand[first : first + 3]
+        for key, hand in hands.items()
+        for first in range(0, len(hand), 3)
+    }
 
 
 HANDS = deal()
@@ -46,8 +55,8 @@ def without_the_fallback(manner, needed, compute, arrays, like):
     return [jnp.where(needed, jnp.nan, x).astype(x.dtype) for x in like]
 
 
-@pytest.mark.parametrize(("name", "way"), sampled(list(HANDS), 16))
-def test_conforms(name, way, monkeypatch):
+@pytest.mark.parametrize(("name", "way", "hand"), sampled(list(HANDS), 14))
+def test_conforms(name, way, hand, monkeypatch):
     build, matrix, _ = STRUCTURES[name]
 
     def check():
@@ -55,7 +64,7 @@ def test_conforms(name, way, monkeypatch):
         check_operator(
             build,
             matrix,
-            operations=HANDS[name, way],
+            operations=HANDS[name, way, hand],
             transformations=[transformation],
             dtypes=[np.float32 if way == "float32" else np.float64],
         )
@@ -76,8 +85,10 @@ def test_conforms(name, way, monkeypatch):
 
 def test_every_structure_and_every_operation_meets_every_transformation():
     assert {*TRANSFORMATIONS} <= {*SHARES}
-    assert {*HANDS} == {(name, way) for name in STRUCTURES for way in SHARES}
-    met = {(operation, way) for (_, way), hand in HANDS.items() for operation in hand}
+    assert {key[:2] for key in HANDS} == {*itertools.product(STRUCTURES, SHARES)}
+    met = {
+        (operation, way) for (_, way, _), hand in HANDS.items() for operation in hand
+    }
     assert met == {(operation, way) for operation in OPERATIONS for way in SHARES}
 
 

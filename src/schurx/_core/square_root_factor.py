@@ -19,7 +19,7 @@ from .zero import Zero
 
 TOO_UNEVEN = (
     "One part of the {subject} is so much wider than another that rounding loses "
-    "the narrower. Give a vague prior as a precision: `inv(zeros)` is flat."
+    "the narrower. Give a vague prior as `flat`, or as a precision."
 )
 
 

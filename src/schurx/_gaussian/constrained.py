@@ -23,7 +23,7 @@ from .._core.factor import Columns, Factor, Need, Scalar, Vector, frozen, withou
 from .._core.flat import as_directions
 from .._core.general import clip_variance, factor_of, verdict, verified
 from .._core.inputs import MatrixLike, as_covariance, common_dtype
-from .._core.inverse import PINNED, Inverse, off_zero, softness
+from .._core.inverse import PINNED, Inverse, off_zero
 from .._core.operator import Operator
 from .._core.refusal import (
     NOT_SEMIDEFINITE,
@@ -65,7 +65,7 @@ def _with_null_space(Q: Operator, null_space: Directions) -> tuple[Scalar, Opera
     basis = Orthonormal.of(given, grading.steps[0])(given)
     # The springs go where the null space is largest, and differs most.
     anchors = Rows(n, lapack.lu(basis)[1][:k].astype(jnp.int32))
-    stiffness = 1 / anchors.take(softness(Q))
+    stiffness = roundoff.positive_or_one(anchors.take(Q.diagonal()))
     held = add(Q, Diagonal(anchors.spread(stiffness), None, True)).promised()
     one = jnp.ones((), Q.dtype)
     cov = Constrained(Inverse(held, None, None, True), basis, anchors, stiffness, one)

@@ -23,7 +23,7 @@ Data = Float[Array, "m k"]
 
 TOO_VAGUE = (
     "The prior is so wide in some direction that rounding has lost what these "
-    "variances depend on. Give the prior as a precision, `inv(Q)`, or narrow it."
+    "variances depend on. Give it as `flat` or as a precision, or narrow it."
 )
 
 
@@ -173,11 +173,8 @@ class CovarianceForm:
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         """Matheron's rule: draw from the prior, and update the draw."""
         prior_key, noise_key = white.split(key)
-        field, noise = self.prior.draw(prior_key, count), self.evidence.noise
-        data = self._read(field)
-        error = (
-            0 * data if noise is None else self.mask.take(noise.draw(noise_key, count))
-        )
+        field = self.prior.draw(prior_key, count)
+        data, error = self._read(field), self.evidence.errors(noise_key, count)
         weights = self.factor.solve(data + error)
         result = self._either(
             field - self._push(weights), self._noise_times(weights) - error

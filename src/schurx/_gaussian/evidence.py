@@ -8,7 +8,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._core.algebra import Picker, guarded
 from .._core.diagonal import Diagonal
@@ -20,6 +20,7 @@ from .._core.rows import Rows
 from .._numerics import effort
 from .._numerics.regularise import is_consistent
 from .._numerics.roundoff import epsilon, positive_or_one
+from .._numerics.white import white_noise
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -130,6 +131,16 @@ class Evidence(Module):
         exact = rows.flags() if noise is None else noise.diagonal() == 0
         known = rows.spread(exact.astype(jnp.int32)) > 0
         return x - lax.stop_gradient(known[:, None] * x)
+
+    def errors(self, key: PRNGKeyArray, count: int) -> Float[Array, "m count"]:
+        """Draws of the noise. Unseen rows in front change none of them."""
+        noise, shape = self.noise, (len(self.mask), count)
+        if noise is None:
+            return jnp.zeros(shape, self.design.dtype)
+        if not isinstance(noise, Diagonal):
+            return self.mask.take(noise.draw(key, count))
+        white = white_noise(key, shape, noise.dtype)[::-1]
+        return self.mask.take(noise.root().matmul(white))
 
     def by_variable(self) -> "Evidence | None":
         """Independent readings as one row for each variable and a mask, or None."""

@@ -76,9 +76,9 @@ def predict(
 
     Examples:
         >>> import schurx as sx
-        >>> mean, cov = sx.predict([[2]], [[1]], sx.factorize([[2]]), [0.9])
+        >>> mean, cov = sx.predict([[2]], [[1]], sx.factorize([[2]]), [1])
         >>> mean.round(6).tolist(), sx.variance(cov).round(6).tolist()
-        ([0.45], [1.5])
+        ([0.5], [1.5])
     """
     if trend is not None and not (isinstance(trend, tuple | list) and len(trend) == 2):
         raise TypeError("`trend` needs to be a pair `(F_a, F_b)` of regressors.")

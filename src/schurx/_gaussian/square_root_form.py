@@ -115,8 +115,8 @@ class SquareRootForm(CovarianceForm):
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         prior_key, noise_key = white.split(key)
-        field, noise = self.prior.draw(prior_key, count), self.evidence.noise
-        error = 0 if noise is None else self.mask.take(noise.draw(noise_key, count))
+        field = self.prior.draw(prior_key, count)
+        error = self.evidence.errors(noise_key, count)
         return self.evidence.settled(field - self.shift(self._read(field) + error)[0])
 
     def _columns(self, index: Array) -> tuple[Columns, Vector]:
