@@ -68,7 +68,9 @@ def test_the_gradient_of_a_large_log_prob_and_its_one_factorisation():
         pivots = sum(
             args[0].aval.shape[0] for name, args in steps if name == "cholesky"
         )
-        assert pivots == 600 and "while" not in dict(steps)
+        loops = [step for step in equations(program) if step.primitive.name == "while"]
+        looped = equations(program.replace(eqns=loops))
+        assert pivots == 600 and all(x.primitive.name != "cholesky" for x in looped)
 
 
 def exact_divergence(p, q):

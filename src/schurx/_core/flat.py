@@ -38,7 +38,7 @@ from .inputs import (
 from .inverse import Inverse
 from .low_rank import LowRankUpdate, bare_if_zero
 from .operator import Operator
-from .refusal import NOT_SEMIDEFINITE, Guard, require, require_finite
+from .refusal import NOT_SEMIDEFINITE, Guard, is_traced, require, require_finite
 from .restriction import masked, principal
 from .rows import Rows
 from .trend import Trend
@@ -262,6 +262,15 @@ def convert_with_flat_outside(value: Operator, name: str, dtype: np.dtype) -> Op
     """The conversion of a structure whose parts may be flat."""
     operator = convert.dispatch(Operator)(value, name, dtype)
     return moved_out(operator) or operator
+
+
+@convert.register(Flat)
+def _(value: Flat, name: str, dtype: np.dtype) -> Operator:
+    """Directions that can be seen to be none need not be compiled."""
+    operator, columns = convert.dispatch(Operator)(value, name, dtype), value.directions
+    if value.inherited or is_traced(columns) or np.asarray(columns.columns).any():
+        return operator
+    return operator.finite  # type: ignore[attr-defined]
 
 
 @convert.register(LowRankUpdate)

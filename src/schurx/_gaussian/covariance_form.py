@@ -13,7 +13,7 @@ from .._core.factor import Columns, Factor, Vector, frozen, implicit_solve
 from .._core.general import clip_variance, is_refinable
 from .._core.operator import Operator
 from .._core.refusal import Guard, require, unless_cancelled
-from .._core.restriction import masked, submatrix
+from .._core.restriction import Submatrix, masked, submatrix
 from .._core.rows import Rows
 from .._numerics import dense, effort, roundoff, sizes, white
 from .._numerics.batching import map_chunks
@@ -98,7 +98,16 @@ class CovarianceForm:
         rows, weights = self.evidence.rows, self.mask.take(weights)
         if rows is not None and not is_dense(self.prior):
             read = submatrix(self.prior, rows.listed(), Rows(rows.size))
-            return read.transpose().matmul(weights)
+            # A mere view would multiply by all of a prior that has no fast product.
+            if not (isinstance(read, Submatrix) and self.prior._draws_densely()):
+                return read.transpose().matmul(weights)
+            return map_chunks(
+                lambda index: dense.matmul(
+                    self.cross(Rows(rows.size, index)).T, weights
+                ),
+                jnp.arange(rows.size),
+                len(rows),
+            )
         n = self.prior.shape[0]
         if rows is not None and (sizes.is_small(n) or sizes.is_sliver(len(rows), n)):
             return dense.matmul(weights.T, self.cross(Rows(n))).T

@@ -1,7 +1,7 @@
 """Products, Cholesky factors and triangular solves of single dense matrices.
 
 A LAPACK call costs more than all the arithmetic in a small block, and `vmap` makes one
-call for each member. Up to `SMALL` rows these functions unroll into plain array code.
+call for each member. Up to `SMALL` rows these functions can unroll into array code.
 """
 
 import functools
@@ -20,6 +20,9 @@ SMALL = 8
 # Past this many rows, a pass over memory costs more than the code to avoid it.
 LARGE = 256
 
+# Unrolled code is slow to compile, and pays only in the loops and stacks of a structure.
+unrolling = jax.make_user_context(False)
+
 
 def _products_beat_lapack(n: int, least: int) -> bool:
     """On a CPU, large LAPACK calls run at about half the speed of XLA's products."""
@@ -32,10 +35,7 @@ def _products_beat_lapack(n: int, least: int) -> bool:
 def _is_unrolled(n: int) -> bool:
     if loops.in_one_kernel.value:  # That holds a limited number of operations.
         return n <= SMALL // 2
-    # It is slow to compile, and pays only in the loops and stacks of a structure.
-    attempt = effort.current()
-    rare = attempt and (attempt.plain or attempt.effort is effort.Effort.DENSE)
-    return n <= (1 if rare else SMALL)
+    return n <= (SMALL if unrolling.value else 1)
 
 
 def column_sums(x: Array) -> Array:

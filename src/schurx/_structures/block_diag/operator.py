@@ -33,13 +33,15 @@ from ..._core.operator import Operator, for_each_member
 from ..._core.refusal import Guard, guard_of, is_traced
 from ..._core.restriction import masked
 from ..._core.rows import Rows
+from ..._numerics import dense
 from ..._numerics.white import Supply
 from .layout import Layout, Runs
 
 
 def each(function: Callable, *batches: Sequence[Any]) -> tuple[Any, ...]:
     """`function` of every block: one `vmap` for each batch."""
-    return tuple(map(eqx.filter_vmap(function), *batches))
+    with dense.unrolling(True):
+        return tuple(map(eqx.filter_vmap(function), *batches))
 
 
 def summed(batches: Sequence[Array]) -> Array:
@@ -269,7 +271,8 @@ def _drawn(
         numbers = key.take(count * empty.used).reshape(count, empty.used, -1)
         return eqx.filter_vmap(lambda B, own: draw(B, Supply(own)))(batch, numbers)
 
-    parts = list(map(of_batch, itertools.count(), batches, layout.counts))
+    with dense.unrolling(True):
+        parts = list(map(of_batch, itertools.count(), batches, layout.counts))
     return None if any(part is None for part in parts) else layout.join(parts)  # type: ignore[arg-type]
 
 

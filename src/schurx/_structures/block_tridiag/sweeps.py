@@ -59,12 +59,14 @@ def factorise(chain: Chain) -> Blocks:
         return dense.solve_lower(pivot, blocks.below.T).T, whitener
 
     start = jnp.zeros_like(chain.diagonal[0])
-    return lax.scan(step, start, chain)[1]
+    with dense.unrolling(True):
+        return lax.scan(step, start, chain)[1]
 
 
 def root_matmul(chain: Chain, whiteners: Blocks, x: Series) -> Series:
     """`L x`."""
-    own = lax.map(lambda pair: dense.solve_lower(*pair), (whiteners, x))
+    with dense.unrolling(True):
+        own = lax.map(lambda pair: dense.solve_lower(*pair), (whiteners, x))
     return own + later(times(chain.below, times(whiteners.mT, x)))
 
 

@@ -215,7 +215,7 @@ class _SubspaceFactor(Factor):
 
     precision: Sparse
     components: Components
-    log_volume: Scalar
+    log_determinant: Scalar
 
     @property
     def diagonal_like(self) -> jax.ShapeDtypeStruct:
@@ -226,7 +226,7 @@ class _SubspaceFactor(Factor):
         return force - self.components.mean(force)
 
     def logdet(self) -> Scalar:
-        return self.log_volume
+        return self.log_determinant
 
     def inverse_diagonal(self) -> Vector:
         ones = jnp.ones(self.diagonal_like.shape, self.diagonal_like.dtype)
