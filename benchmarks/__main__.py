@@ -21,6 +21,7 @@ PACKAGES = (
     "numpyro",
     "tinygp",
     "scikit-learn",
+    "celerite2",
     "dynamax",
     "statsmodels",
     "sparsax",

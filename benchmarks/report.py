@@ -15,6 +15,7 @@ SUITES = {
     "dense": "Dense matrices",
     "kriging": "Prediction, validation and design",
     "filters": "A Kalman filter",
+    "chains": "State-space models",
     "low_rank": "Low rank",
     "sparse": "Sparse precisions",
     "grids": "Grids, chains and Toeplitz matrices",

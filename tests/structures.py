@@ -69,6 +69,21 @@ def chain(steps, size):
     )
 
 
+def state_space(steps, size):
+    F, P0 = 0.6 * normal(steps - 1, size, size), spd(size)
+    Q = np.stack([spd(size, seed) for seed in range(steps - 1)])
+
+    def matrix(t):
+        lower = np.pad(scipy.linalg.block_diag(*(t * F)), ((size, 0), (0, size)))
+        response = np.linalg.inv(np.eye(steps * size) - lower)
+        return response @ scipy.linalg.block_diag(P0 / t, *(t**2 * Q)) @ response.T
+
+    return Structure(
+        lambda t: sx.StateSpace(t * like(t, F), t**2 * like(t, Q), like(t, P0) / t),
+        matrix,
+    )
+
+
 def graph(*sides, ground=1.0):
     n, edges = graphs.grid(*sides)
     weights = np.linspace(0.5, 1.5, len(edges))
@@ -222,6 +237,14 @@ STRUCTURES = {
     "BlockDiag": stack(6, 3),
     "BlockTriDiag": chain(9, 2),
     "chain precision": inverse(chain(9, 2)),
+    "StateSpace": state_space(9, 2),
+    "smoothed chain": observed(state_space(9, 2)),
+    "readings of chains": noisy(
+        plus(
+            transformed(stack(6, 3), plus(state_space(6, 3), stack(6, 3))),
+            state_space(6, 3),
+        )
+    ),
     "Toeplitz": toeplitz(18),
     "Kronecker": GRID,
     "Kronecker and noise": noisy(GRID),

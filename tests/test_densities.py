@@ -70,7 +70,7 @@ def test_the_gradient_of_a_large_log_prob_and_its_one_factorisation():
         )
         loops = [step for step in equations(program) if step.primitive.name == "while"]
         looped = equations(program.replace(eqns=loops))
-        assert pivots == 600 and all(x.primitive.name != "cholesky" for x in looped)
+        assert pivots == 600 and all(e.primitive.name != "cholesky" for e in looped)
 
 
 def exact_divergence(p, q):

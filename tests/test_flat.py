@@ -311,3 +311,23 @@ class TestAWalkOfSecondOrder:
         given = np.vander(np.arange(6), 3, increasing=True)[:, columns]
         with pytest.raises(ValueError, match=cause):
             sx.variance(sx.intrinsic((D.T @ D).toarray(), null_space=given))
+
+
+@pytest.mark.parametrize(
+    "spelling", ["regressors", slow("a sum"), slow("a block"), slow("a map")]
+)
+def test_raw_powers_keep_their_digits_in_float32(spelling):
+    t, noise = np.arange(2000.0, 2024), 0.01 * np.eye(24)
+    V, y = np.vander(t, 4), 0.01 * (t - 2012) ** 3
+    with jax.enable_x64(False):
+        weights = sx.flat(np.eye(4))
+        density = {
+            "regressors": lambda: sx.log_evidence(0, weights, V, y, 0.01),
+            "a sum": lambda: sx.log_prob(
+                0, noise + sx.flat(V[:, :2]) + sx.flat(V[:, 2:]), y
+            ),
+            "a block": lambda: sx.log_prob(0, sx.BlockDiag(noise + 2 * sx.flat(V)), y),
+            "a map": lambda: sx.log_prob(0, sx.cov_transform(V, weights) + noise, y),
+        }[spelling]()
+    centred = np.vander(t - 2012, 4)
+    assert_close(density, very_wide(0 * noise, centred, np.eye(24), y, 0.01)[2], 1e-4)

@@ -133,3 +133,11 @@ def test_cov_transform_through_a_jacobian(rows):
 def test_negative_variances_are_not_hidden(function):
     bad = np.array([[1.0, 2], [2, 1]])
     assert_refused(lambda K: sx.variance(function(K)), bad, match="negative|indefinite")
+
+
+def test_arithmetic_gives_our_operators():
+    T, v = sx.Toeplitz([2.0, 1, 0]), normal(3)
+    K = np.asarray(T.as_matrix())
+    assert isinstance(2 * T - T / 4 + -T, sx.Toeplitz)
+    assert_close(((2 * T) @ v, v @ T, K @ (T @ T)), (2 * K @ v, v @ K, K @ K @ K))
+    assert_close((np.eye(3) - T).as_matrix(), np.eye(3) - K)

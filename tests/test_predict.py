@@ -161,3 +161,17 @@ def test_a_few_draws_cost_what_those_few_need():
         return sx.sample(jax.random.key(0), *sx.marginal(*state, slice(-100, None)), 5)
 
     assert largest_array(draws, np.zeros(12_000)) <= 2000**2
+
+
+def test_a_reading_of_a_prediction_takes_no_product_with_its_prior(monkeypatch):
+    x, new = np.linspace(0, 10, 70), np.linspace(0, 11, 1000)
+    state, product = at(new, x, sx.add_noise(rbf(x), 0.1), x), sx.KernelOperator.matmul
+    shapes = []
+
+    def watched(K, columns):
+        shapes.append(K.shape)
+        return product(K, columns)
+
+    monkeypatch.setattr(sx.KernelOperator, "matmul", watched)
+    jax.eval_shape(lambda state: moments(*sx.observe(*state, [7], [1], 0.1)), state)
+    assert shapes and (1000, 1000) not in shapes

@@ -27,7 +27,16 @@ from ._gaussian.prediction import predict
 from ._gaussian.roots import root
 from ._gaussian.transform import add_noise, cov_transform, to_expectation, to_natural
 from ._gaussian.update import impute, log_evidence, observe
-from ._linalg.functions import diag, explain, factorize, inv, logdet, solve, trace
+from ._linalg.functions import (
+    diag,
+    entries,
+    explain,
+    factorize,
+    inv,
+    logdet,
+    solve,
+    trace,
+)
 from ._linalg.solver import StructuredSolver
 from ._structures.block_diag import BlockDiag
 from ._structures.block_tridiag import BlockTriDiag
@@ -35,6 +44,7 @@ from ._structures.iterative import Iterative
 from ._structures.kernel import KernelOperator
 from ._structures.kronecker import Kronecker, KroneckerSum
 from ._structures.sparse import Sparse, graph_precision, intrinsic
+from ._structures.state_space import StateSpace, kalman_filter
 from ._structures.toeplitz import Toeplitz
 
 __all__ = [
@@ -52,6 +62,7 @@ __all__ = [
     "Operator",
     "Rows",
     "Sparse",
+    "StateSpace",
     "StructuredSolver",
     "Toeplitz",
     "Update",
@@ -61,6 +72,7 @@ __all__ = [
     "cov_transform",
     "diag",
     "dist_kl_divergence",
+    "entries",
     "entropy",
     "explain",
     "factorize",
@@ -69,6 +81,7 @@ __all__ = [
     "impute",
     "intrinsic",
     "inv",
+    "kalman_filter",
     "leave_one_out",
     "log_evidence",
     "log_prob",

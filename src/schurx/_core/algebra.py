@@ -85,6 +85,9 @@ class Sum(Operator):
     def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         return add(*(submatrix(part, rows, columns) for part in self.children()))
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        return self.left._pairs(rows, columns) + self.right._pairs(rows, columns)
+
     def scaled(self, scalar: Scalar) -> Operator:
         return add(scale(self.left, scalar), scale(self.right, scalar))
 
@@ -171,6 +174,9 @@ class Scaled(Wrapper):
 
     def submatrix(self, rows: Rows, columns: Rows) -> Operator:
         return scale(submatrix(self.parent, rows, columns), self.scalar)
+
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        return self.scalar * self.parent._pairs(rows, columns)
 
     def scaled(self, scalar: Scalar) -> Operator:
         return Scaled(self.parent, scalar * self.scalar)

@@ -87,6 +87,10 @@ class Dense(Operator):
             return block
         return block + Diagonal(self.shift).block(rows, columns)
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        own = self._live()[rows, columns]
+        return own if self.shift is None else own + (rows == columns) * self.shift[rows]
+
     def submatrix(self, rows: Rows, columns: Rows) -> Operator:
         if rows is not columns or not rows.unique:
             return Dense(self.block(rows, columns), self.declared and rows is columns)

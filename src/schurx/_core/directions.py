@@ -4,20 +4,23 @@ Whether data determine a direction is a question of rank, which needs that bound
 contrast that cancels a flat mean leaves round-off, and must not count as reading it.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from .._numerics import roundoff
+from .._numerics import effort, roundoff
 from .._numerics.dense import matmul
 from .algebra import Picker
 from .dense import Dense
 from .factor import Columns, frozen
 from .module import Module
 from .operator import Operator
+from .refusal import unless_doubtful
 from .rows import Rows
 
 
@@ -30,11 +33,16 @@ class Directions(Module):
     error: Columns | None = None
     """For computed columns, a bound on the error in each entry."""
 
+    narrow: bool = eqx.field(static=True, default=False)
+    """Whether the columns have been rounded to float32, with no `rest` kept."""
+
     @classmethod
-    def computed(cls, columns: Columns, error: Columns) -> "Directions":
-        """With exact zeros where an entry is only round-off."""
+    def computed(
+        cls, columns: Columns, error: Columns, doubt: Columns | float = 0
+    ) -> "Directions":
+        """With exact zeros where an entry is only round-off, or within `doubt`."""
         error = lax.stop_gradient(error)
-        noise = jnp.where(jnp.abs(columns) <= 4 * error, columns, 0)
+        noise = jnp.where(jnp.abs(columns) <= 4 * error + doubt, columns, 0)
         return cls(columns - lax.stop_gradient(noise), None, error)
 
     @classmethod
@@ -47,10 +55,26 @@ class Directions(Module):
             pairs = zip(parts, arrays, strict=True)
             return jnp.hstack([0 * p.columns if x is None else x for p, x in pairs])
 
+        narrow = all(part.narrow for part in parts)
+        errors = [p.error if p.narrow == narrow else p._given_error() for p in parts]
         rest = side_by_side([part.rest for part in parts])
-        # Beside columns that kept their digits, the others must show their rounding.
-        errors = [part.error if rest is None else part.rounding() for part in parts]
-        return cls(jnp.hstack([p.columns for p in parts]), rest, side_by_side(errors))
+        columns = jnp.hstack([part.columns for part in parts])
+        return cls(columns, rest, side_by_side(errors), narrow)
+
+    def rounded(self) -> "Directions":
+        """As they will be once the call has cast them to the type of its input."""
+        narrow = effort.input_dtype(self.columns.dtype) == jnp.float32
+        return dataclasses.replace(self, narrow=narrow)
+
+    def unrounded(self) -> "Directions":
+        """Fit to leave a call in float32, with the digits of its careful attempt."""
+        values = self.values
+        if effort.input_dtype(values.dtype) != jnp.float32:
+            return self
+        valid = unless_doubtful(jnp.array(not effort.is_provisional(values.dtype)))
+        columns = valid * values
+        rest = lax.stop_gradient(values - lax.reduce_precision(values, 8, 23))
+        return Directions(columns - rest, rest, self.error)
 
     def map(self, function: Callable[[Columns], Columns]) -> "Directions":
         return jax.tree.map(function, self)
@@ -59,12 +83,16 @@ class Directions(Module):
     def values(self) -> Columns:
         return self.columns if self.rest is None else self.columns + self.rest
 
+    def _given_error(self) -> Columns:
+        """A rounding errs by about a quarter of ε, over many entries."""
+        share = self.narrow * roundoff.arithmetic_epsilon(jnp.float32) / 4
+        error = 0 if self.error is None else jnp.abs(self.error)
+        return lax.stop_gradient(share * jnp.abs(self.columns) + error)
+
     def rounding(self) -> Columns:
-        """A bound on how far each entry is from what the caller meant."""
-        size, dtype = jnp.abs(lax.stop_gradient(self.columns)), self.columns.dtype
-        one = roundoff.epsilon if self.rest is None else roundoff.arithmetic_epsilon
-        error = 0 if self.error is None else lax.stop_gradient(jnp.abs(self.error))
-        return one(dtype) * size + error
+        """How far each entry may be from what the caller meant."""
+        size = jnp.abs(lax.stop_gradient(self.columns))
+        return roundoff.arithmetic_epsilon(size.dtype) * size + self._given_error()
 
     def reached(self) -> Bool[Array, " n"]:
         """The variables whose variance is infinite."""
@@ -77,11 +105,12 @@ class Directions(Module):
         """Their images under a linear map."""
         if isinstance(transform, Picker) and not transform.transposed:
             return self.take(transform.rows)
-        values, fixed = self.values, frozen(transform)
-        own = roundoff.epsilon(values.dtype) * jnp.abs(lax.stop_gradient(values))
-        return self.computed(
-            transform.matmul(values), _size_of_terms(fixed, self.rounding() + own) / 2
-        )
+        values, k = self.values, self.columns.shape[1]
+        sizes = jnp.hstack([self.rounding(), jnp.abs(lax.stop_gradient(values))])
+        terms = _size_of_terms(frozen(transform), sizes)
+        # Weights that are meant to sum to zero were rounded too.
+        doubt = 2 * roundoff.epsilon(values.dtype) * terms[:, k:]
+        return self.computed(transform.matmul(values), terms[:, :k], doubt)
 
 
 def _size_of_terms(transform: Operator, sizes: Columns) -> Columns:

@@ -1,5 +1,6 @@
 """A covariance that is infinite in a few directions."""
 
+import dataclasses
 import functools
 
 import equinox as eqx
@@ -89,7 +90,8 @@ def as_directions(
     expect_shape(given.shape, (n, None), name)
     if given.shape[1] == 0:
         given = np.zeros((len(given), 1), dtype)
-    return Directions(*Precise.of(given, name, dtype, None))
+    narrow = given.dtype.kind == "f" and given.dtype.itemsize < 8
+    return Directions(*Precise.of(given, name, dtype, None), None, narrow)
 
 
 class Flat(Operator):
@@ -145,6 +147,10 @@ class Flat(Operator):
     def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         return self.base.block(rows, columns) * self._unless_reached(rows, columns)
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        valid = self._unless_reached(*(Rows(self.shape[0], x) for x in (rows, columns)))
+        return valid * self.base._pairs(rows, columns)
+
     def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         if rows is not columns:
             return None
@@ -157,7 +163,7 @@ class Flat(Operator):
     def scaled(self, scalar: Scalar) -> Operator:
         """A multiple of infinity is the same, so REML may profile out a scale."""
         valid, was = require(scalar >= 0, NOT_SEMIDEFINITE), self.directions
-        directions = Directions(valid * was.columns, was.rest, was.error)
+        directions = dataclasses.replace(was, columns=valid * was.columns)
         return Flat(scale(self.base, scalar), directions)
 
     def _guarded(self, valid: Guard) -> Operator:
@@ -237,7 +243,8 @@ def _add(a: Flat, b: Operator) -> Operator:
 
 @rules.congruences.register(Operator, Flat, priority=200)
 def _transform(transform: Operator, cov: Flat) -> Operator:
-    return Flat(congruence(transform, cov.base), cov.directions.through(transform))
+    images = cov.directions.through(transform).unrounded()
+    return Flat(congruence(transform, cov.base), images)
 
 
 @rules.divergences.register(Flat, Operator, priority=200)

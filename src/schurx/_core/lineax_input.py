@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 
+from . import rules
 from .algebra import add, multiply, scale
 from .dense import Dense
 from .diagonal import Diagonal
 from .foreign import Foreign
-from .inputs import as_array, convert
+from .inputs import as_array, as_operator, convert
 from .operator import Operator
 
 
@@ -90,3 +91,8 @@ def _scaling(value: Any, name: str, dtype: np.dtype) -> Operator:
 @convert.register(lx.NegLinearOperator)
 def _negation(value: lx.NegLinearOperator, name: str, dtype: np.dtype) -> Operator:
     return scale(convert(value.operator, name, dtype), -1.0)
+
+
+@rules.conversions.register(lx.AbstractLinearOperator)
+def _result_of_arithmetic(value: lx.AbstractLinearOperator, _: None) -> Operator:
+    return as_operator(value, "operator")

@@ -173,6 +173,10 @@ class LowRankUpdate(Operator):
         term = matmul(self._weighted(rows.take(self.U)), columns.take(self.U).T)
         return self.base.block(rows, columns) + term
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        term = jnp.sum(self._weighted(self.U[rows]) * self.U[columns], axis=1)
+        return self.base._pairs(rows, columns) + term
+
     def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         if rows is not columns:
             return None

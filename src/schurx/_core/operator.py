@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics import effort
 from .._numerics.batching import map_chunks, proven_or
@@ -106,6 +106,18 @@ class Operator(Module, lx.AbstractLinearOperator):
             return rows.take(self.matmul(units)).T
 
         return map_chunks(chunk, columns.indices(), general.extent(self)).T
+
+    def _pairs(self, rows: Int[Array, " k"], columns: Int[Array, " k"]) -> Vector:
+        """The entries at these pairs of indices. The default reads a block of each."""
+
+        def chunk(index: Array) -> Array:
+            pairs = zip(self.shape, (rows[index], columns[index]), strict=True)
+            down, across = (Rows(size, some, unique=False) for size, some in pairs)
+            return jnp.diagonal(self.block(down, across))
+
+        return map_chunks(
+            chunk, jnp.arange(len(rows)), max(general.extent(self), 2**18)
+        )
 
     def submatrix(self, rows: Rows, columns: Rows) -> "Operator | None":
         """Some rows and columns by index, or None if they have no structure.
@@ -285,9 +297,9 @@ class Operator(Module, lx.AbstractLinearOperator):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("An operator is lazy. Call `.as_matrix()` for its entries.")
 
-    def __add__(self, other: Any) -> lx.AbstractLinearOperator:
+    def __add__(self, other: Any) -> "Operator":
         if isinstance(other, lx.AbstractLinearOperator):
-            return super().__add__(other)
+            return rules.conversions(super().__add__(other), None)
         if np.shape(other) != self.shape:
             raise ValueError(
                 f"Cannot add shape {np.shape(other)} to an operator of shape "
@@ -298,16 +310,32 @@ class Operator(Module, lx.AbstractLinearOperator):
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> lx.AbstractLinearOperator:
-        return self + -other
+    def __sub__(self, other: Any) -> "Operator":
+        lazy = isinstance(other, lx.AbstractLinearOperator)
+        return self + -(other if lazy else jnp.asarray(other))
+
+    def __rsub__(self, other: Any) -> "Operator":
+        return -self + other
+
+    def __neg__(self) -> "Operator":
+        return self * -1
+
+    def __mul__(self, scalar: Any) -> "Operator":
+        return rules.conversions(super().__mul__(scalar), None)
+
+    def __truediv__(self, scalar: Any) -> "Operator":
+        return rules.conversions(super().__truediv__(scalar), None)
 
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, lx.AbstractLinearOperator):
-            return super().__matmul__(other)
+            return rules.conversions(super().__matmul__(other), None)
         columns = jnp.asarray(other)
         return (
             jax.vmap(self.mv, 1, 1)(columns) if columns.ndim == 2 else self.mv(columns)
         )
+
+    def __rmatmul__(self, other: Any) -> Array:
+        return (self.T @ jnp.asarray(other).T).T
 
     def __repr__(self) -> str:
         rows, columns = self.shape

@@ -90,6 +90,11 @@ class Submatrix(Operator):
     def submatrix(self, rows: Rows, columns: Rows) -> Operator:
         return submatrix(self.parent, *self._in_parent(rows, columns))
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        return self.parent._pairs(
+            self.rows.indices()[rows], self.columns.indices()[columns]
+        )
+
     def _in_parent(self, rows: Rows, columns: Rows) -> tuple[Rows, Rows]:
         inner = rows.within(self.rows)
         same = rows is columns and self.other_columns is None

@@ -62,6 +62,9 @@ updates = Rules()
 improper_updates = Rules()
 """The same in place of the covariance form, if the prior may be flat. It is internal."""
 
+conversions = Rules()
+"""`(lineax operator, None)` to the same as an `Operator`. It is internal."""
+
 roots = Rules()
 """`(cov, None)` to a root, where it has none of its own. It is internal."""
 

@@ -19,11 +19,16 @@ from .._numerics.lapack import Square
 from .._numerics.roundoff import positive_or_one
 from .dense_factor import CholeskyFactor
 from .directions import Directions
-from .factor import Columns, Need, Scalar, Vector
-from .refusal import Guard, unless_doubtful
+from .factor import Columns, Need, Scalar, Vector, spoiled
+from .refusal import Guard, require, unless_doubtful
 
 Coefficients = Float[Array, " k"]
 Flags = Bool[Array, " k"]
+
+SWAMPED = (
+    "A flat direction grows so large, where the rest of the prior explains it, that "
+    "rounding loses what the data say of it. Give it a finite variance."
+)
 
 
 class Grading(NamedTuple):
@@ -168,6 +173,9 @@ class Trend(NamedTuple):
         """Given `S⁻¹ read`."""
         live, gram = self.live, matmul(self.read.T, solved)
         factor, null = _gram_factor(gram, live), None
+        terms = lax.stop_gradient(jnp.sum(jnp.abs(self.read * solved), axis=0))
+        least = 1024 * roundoff.arithmetic_epsilon(gram.dtype) * terms
+        factor = spoiled(factor, require(~(dense.diagonal(gram) < least), SWAMPED))
         coupling = factor.solve(live[:, None] * ~live * gram)
         fit = Fit(self, factor, coupling, null)
         if effort.is_careful():  # Before that, only a column of zeros is undetermined.

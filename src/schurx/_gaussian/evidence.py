@@ -43,6 +43,8 @@ class Update(NamedTuple):
     """Gives the shift of the mean, and the covariance."""
     log_evidence: Callable[[], Scalar]
     """Gives the log density of the residual."""
+    weights: Callable[[], Readings] | None = None
+    """Gives minus its slope in the residual, if that comes cheaper than by autodiff."""
 
 
 def guarded_update(update: Update, valid: Guard) -> Update:

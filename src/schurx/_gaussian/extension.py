@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -15,6 +16,7 @@ from .._core.general import densified
 from .._core.operator import Operator
 from .._core.refusal import unless_doubtful
 from .._core.rows import Rows
+from .._core.unrounded import as_entries
 from .._numerics import cholesky, dense, effort, roundoff
 from .._numerics.batching import rarely
 from .._numerics.effort import Effort
@@ -44,7 +46,7 @@ def resized(evidence: Evidence, rows: int) -> Evidence:
         index = _last(design.rows.indices(), rows)
         design = design.replace(rows=Rows(design.rows.size, index, unique=False))
     else:
-        design = Dense(_last(densified(design), rows))
+        design = jax.tree.map(lambda x: _last(x, rows), as_entries(design))
     if isinstance(noise, Diagonal):
         noise = Diagonal(_last(noise.diagonal(), rows, 1), None, True)
     elif noise is not None:

@@ -4,6 +4,7 @@ A posterior multiplies by its prior twice, so nesting them would double the prog
 each step. Instead the new evidence joins the old, on the first prior.
 """
 
+import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array
@@ -32,6 +33,7 @@ from .._core.refusal import Guard, require
 from .._core.restriction import masked, principal
 from .._core.rows import Rows
 from .._core.square_root_factor import SquareRootFactor
+from .._core.unrounded import as_entries, stacked
 from .._numerics import roundoff, sizes
 from .covariance_form import TOO_VAGUE, innovation_cov
 from .evidence import Earlier, Evidence, Update, guarded_update
@@ -57,7 +59,7 @@ def _update(cov: Posterior, evidence: Evidence) -> Update | None:
 
 
 def joined_update(cov: Posterior, evidence: Evidence) -> Update | None:
-    prior, old, new = cov.prior, cov.model, _on_every_variable(evidence, cov.kept)
+    prior, old, new = cov.prior, cov.model, on_every_variable(evidence, cov.kept)
     large, was_large = _is_large(prior, new), _is_large(prior, old)
     if was_large and not large:
         return None  # One level of nesting, which the next update joins.
@@ -118,7 +120,7 @@ def _earlier_work(cov: Posterior, rows: int) -> Earlier | None:
     return None if old.variances is None else as_earlier(factor, old, rows)
 
 
-def _on_every_variable(evidence: Evidence, kept: Rows) -> Evidence:
+def on_every_variable(evidence: Evidence, kept: Rows) -> Evidence:
     """Evidence on some of a prior's variables, as evidence on all of them."""
     design = evidence.design
     if kept.index is None:
@@ -126,7 +128,7 @@ def _on_every_variable(evidence: Evidence, kept: Rows) -> Evidence:
     if isinstance(design, Picker):
         design = design.replace(rows=design.rows.within(kept))
     elif isinstance(design, Dense):
-        design = Dense(kept.spread(design.matrix.T).T)
+        design = jax.tree.map(lambda x: kept.spread(x.T).T, as_entries(design))
     else:
         design = multiply(design, Picker(kept, design.dtype))
     return evidence.replace(design=design, distinct=evidence.distinct and kept.unique)
@@ -145,7 +147,7 @@ def _stacked(old: Evidence, new: Evidence) -> Evidence | None:
         index = joined([old.rows.indices(), new.rows.indices()]).astype(jnp.int32)
         design = Picker(Rows(n, index, unique=False), dtype)
     elif sizes.fits_in_reserve(m, n) or any(isinstance(e.design, Dense) for e in pair):
-        design = Dense(joined([densified(each.design) for each in pair]))
+        design = stacked(old.design, new.design)
     else:
         return None
 

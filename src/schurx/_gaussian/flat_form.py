@@ -119,14 +119,22 @@ class _Proper:
         tall = self.evidence.rows is None and sizes.is_tall(m, n)
         general = update if tall or isinstance(prior, Inverse) else closed_form
 
-        def score(residual: Readings) -> tuple:
+        def updated(residual: Readings) -> Update | None:
             size = self.evidence.size + jnp.abs(lax.stop_gradient(residual))
-            found = general(prior, self.evidence.replace(residual=residual, size=size))
-            if found is None:
-                return residual.sum(), (None, None)
+            return general(prior, self.evidence.replace(residual=residual, size=size))
+
+        def score(residual: Readings) -> tuple:
+            found = updated(residual)
+            assert found is not None
             return found.log_evidence(), found.posterior()
 
-        def one(residual: Readings) -> tuple:
+        def one(residual: Readings) -> tuple[tuple, tuple]:
+            found = updated(residual)
+            if found is None:
+                return (None, None), (None, None)
+            if found.weights is not None:
+                shift, cov = found.posterior()
+                return (shift, found.weights()), (cov, found.log_evidence())
             slope = eqx.filter_value_and_grad(score, has_aux=True)
             (value, (shift, cov)), gradient = slope(residual)
             return (shift, -self.evidence.mask.take(gradient)), (cov, value)
@@ -263,6 +271,9 @@ class FlatPosterior(Posterior):
 
         return effort.once((self, FlatPosterior), write)
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        return self._reader()._pairs(rows, columns)
+
     def _reader(self) -> Operator:
         return self._written() or super()  # type: ignore[return-value]
 
@@ -318,7 +329,7 @@ def _in_flat_form(given: Operator, prior: Flat, evidence: Evidence) -> Update:
         if proper.factor is not None and proper.prior is given.children()[0]:
             stored = stored_for(proper.factor, proper.prior, model)
         cov = FlatPosterior(given, model, Rows(len(shift)), valid, stored)
-        whole = Flat(cov, found.whole.directions, True)
+        whole = Flat(cov, found.whole.directions.rounded(), True)
         return valid * shift, whole if given is prior else cov
 
     return Update(posterior, lambda: solution().log_evidence())

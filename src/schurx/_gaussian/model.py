@@ -7,19 +7,18 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from .._core.algebra import Picker
 from .._core.dense import Dense
 from .._core.diagonal import Diagonal
+from .._core.flat import Flat
 from .._core.inputs import (
     MatrixLike,
     Precise,
     VectorLike,
     as_gaussian,
     as_mask,
-    as_operator,
     as_rows,
     as_vectors,
     batch_of,
@@ -30,6 +29,7 @@ from .._core.inputs import (
 from .._core.operator import Operator
 from .._core.refusal import Guard
 from .._core.rows import Rows
+from .._core.unrounded import as_map
 from .._numerics import sizes
 from .._numerics.batching import each_and_first
 from .noise import NoiseLike, as_noise
@@ -89,10 +89,10 @@ def converted(
 ) -> Model:
     dtype = common_dtype(loc, cov, H, y, noise)
     mean, cov = as_gaussian(loc, cov, dtype, batch=True)
-    design, valid = _as_design(H, dtype, cov.shape[0])
+    design, valid = _as_design(H, dtype, cov.shape[0], isinstance(cov, Flat))
     m = design.shape[0]
     data = as_vectors(y, name, dtype, m)
-    if isinstance(design, Dense) and not is_operator(H):
+    if type(design) is Dense and not is_operator(H):
         data = _less_the_cast_of(real_array(H, "H"), real_array(loc, "loc"), data)
     spread, zeros = (None, m) if noise is None else as_noise(noise, dtype, m)
     spread = None if zeros == m else spread
@@ -101,14 +101,14 @@ def converted(
 
 
 def _as_design(
-    H: MatrixLike | None, dtype: DTypeLike, n: int
+    H: MatrixLike | None, dtype: np.dtype, n: int, precise: bool
 ) -> tuple[Operator, Guard]:
     if H is None:
         return Picker(Rows(n), jnp.dtype(dtype)), 1.0
     if isinstance(H, slice) or (not is_operator(H) and real_array(H, "H").ndim == 1):
         rows, valid = as_rows(H, "H", n, repeats=True)
         return Picker(rows, jnp.dtype(dtype)), valid
-    return as_operator(H, "H", dtype, (None, n)), 1.0
+    return as_map(H, "H", dtype, n, precise), 1.0
 
 
 def _less_the_cast_of(
@@ -155,9 +155,8 @@ def padded(model: Model) -> Model:
         index = np.concatenate([spare[:extra].astype(index.dtype), index])
         design = design.replace(rows=Rows(n, index, unique=unique))  # type: ignore[arg-type]
     else:
-        assert isinstance(design, Dense)
-        design = design.replace(
-            entries=jax.device_put(longer(design.entries, axis=0)), declared=False
+        design = jax.tree.map(
+            lambda x: jax.device_put(longer(x, axis=0)), design.replace(declared=False)
         )
     if isinstance(noise, Diagonal):
         values = (

@@ -141,7 +141,7 @@ def _predict(
     valid = jnp.asarray(valid if batch else guard_of(means), top.dtype)
     cov: Operator = SchurComplement(top, cross, bottom, stored, valid)
     if regressors is not None:
-        cov = Flat(LowRankUpdate(cov, spread), flat)
+        cov = Flat(LowRankUpdate(cov, spread), flat.rounded())
     return means.T.reshape(*batch, top.shape[0]), cov
 
 

@@ -65,7 +65,7 @@ def _general_root(cov: Operator, _: None) -> Operator:
     if _is_best_dense(cov) or _has_foreign_draws(cov):
         return Dense(general.settled_root(cov).root())
     empty = Supply(jnp.zeros((0, 1), cov.dtype))
-    valid = jnp.asarray(guard_of(cov.draw(empty, 1)), cov.dtype)
+    valid = jnp.asarray(guard_of(cov.draw(empty, 1)), cov.dtype)  # type: ignore[arg-type]
     return Root(cov, valid, empty.used)
 
 

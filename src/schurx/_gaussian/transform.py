@@ -14,13 +14,13 @@ from .._core.inputs import (
     as_array,
     as_covariance,
     as_gaussian,
-    as_operator,
     common_dtype,
 )
 from .._core.inverse import invert
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
 from .._core.refusal import PRECISION, Guard, about, require_finite
+from .._core.unrounded import as_map
 from .._numerics import dense, effort, sizes
 from .noise import NoiseLike, as_noise, verified_noise
 from .posterior import Posterior
@@ -62,7 +62,9 @@ def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
     """
     dtype = common_dtype(J, cov)
     cov = as_covariance(cov, "cov", dtype)
-    return _cov_transform(as_operator(J, "J", dtype, (None, cov.shape[0])), cov)
+    return _cov_transform(
+        as_map(J, "J", dtype, cov.shape[0], isinstance(cov, Flat)), cov
+    )
 
 
 @checked
@@ -70,7 +72,7 @@ def _cov_transform(transform: Operator, cov: Operator) -> Operator:
     transform = formed_if_short(transform, cov)
     if isinstance(cov, Flat):
         finite = _cov_transform(transform, cov.finite)
-        return Flat(finite, cov.directions.through(transform))
+        return Flat(finite, cov.directions.through(transform).unrounded())
     if isinstance(cov, Dense):  # Its checks cost more than its products.
         effort.hurries()
     with about("covariance"):

@@ -11,6 +11,7 @@ Every call that conditions takes the same three steps:
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -34,6 +35,7 @@ from .._core.operator import Operator
 from .._core.refusal import Guard, about, is_traced, require_finite, unless_cancelled
 from .._core.restriction import masked
 from .._core.rows import Rows
+from .._core.unrounded import as_entries
 from .._numerics import sizes
 from .covariance_form import read_cov
 from .evidence import Evidence, Update, guarded_update, pooled
@@ -139,7 +141,7 @@ def verified_evidence(model: Model, advice: str) -> tuple[Evidence, Guard]:
         model.mask,
     )
     if isinstance(design, Dense):
-        design = Dense(mask.take(design.matrix))
+        design = jax.tree.map(mask.take, as_entries(design))
     data = model.data.map(mask.take)
     expected = model.loc.map(lambda loc: mask.take(design.matmul(loc[:, None])[:, 0]))
     valid = model.valid * require_finite(data.value, model.name, advice)

@@ -1,6 +1,7 @@
 """Solves, determinants, inverses and diagonals of any matrix."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,14 +17,16 @@ from .._core.inputs import (
     as_array,
     as_covariance,
     as_operator,
+    as_rows,
     as_square,
     common_dtype,
     expect_shape,
     is_operator,
+    real_array,
 )
 from .._core.inverse import Inverse, invert
 from .._core.operator import Operator, diagonal_of
-from .._core.refusal import PRECISION, about, guard_of, is_traced, require_finite
+from .._core.refusal import PRECISION, Guard, about, guard_of, is_traced, require_finite
 from .._core.restriction import masked
 from .._core.stored import Stored
 
@@ -103,6 +106,33 @@ def diag(A: MatrixLike) -> Vector:
         [1.0, 4.0]
     """
     return diagonal_of(as_operator(A, "A"))
+
+
+def entries(A: MatrixLike, rows: VectorLike, cols: VectorLike) -> Array:
+    """The entries `A[rows[i], cols[i]]`, for integer arrays that broadcast together.
+
+    Those within a step of a `StateSpace`, or between neighbouring steps, cost one pass
+    of the smoother in all. Any other entry of a lazy matrix may cost a product.
+
+    Examples:
+        >>> import schurx as sx
+        >>> sx.entries(sx.inv([[2, 0], [0, 4]]), [0, 1, 1], [0, 0, 1]).tolist()
+        [0.5, 0.0, 0.25]
+    """
+    operator = as_operator(A, "A")
+    pair = real_array(rows, "rows"), real_array(cols, "cols")
+    shape = np.broadcast_shapes(*(x.shape for x in pair))
+    xp: Any = jnp if is_traced(pair) else np
+    (down, first), (across, second) = (
+        as_rows(xp.broadcast_to(x, shape).ravel(), name, size, repeats=True)
+        for x, name, size in zip(pair, ("rows", "cols"), operator.shape, strict=True)
+    )
+    return _entries(operator, down.index, across.index, first * second).reshape(shape)
+
+
+@checked
+def _entries(operator: Operator, rows: Array, columns: Array, valid: Guard) -> Vector:
+    return valid * operator._pairs(rows, columns)
 
 
 def trace(A: MatrixLike) -> Scalar:

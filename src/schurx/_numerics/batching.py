@@ -23,7 +23,7 @@ S = TypeVar("S")
 
 CHUNK_ENTRIES = 2**24
 # XLA makes one kernel of a loop only if the arrays that it walks through are small.
-_KERNEL_BYTES = 2**17
+KERNEL_BYTES = 2**17
 
 
 def map_chunks(
@@ -92,7 +92,7 @@ def members_within(
 
 def in_turn(function: Callable, batched: Sequence[bool], *arrays: Array) -> Any:
     """`vmap` over the first axis of the `batched` arrays, as a loop."""
-    most = members_within(_KERNEL_BYTES, batched, arrays)
+    most = members_within(KERNEL_BYTES, batched, arrays)
     loop = functools.partial(_mapped, function, batched)
     return in_slices(loop, batched, most if most > 8 else sys.maxsize, *arrays)
 

@@ -16,6 +16,7 @@ from .block_diag.layout import Layout
 from .block_diag.operator import each
 from .block_tridiag import BlockTriDiag
 from .kronecker import Kronecker
+from .state_space.model import by_step
 
 
 @blocks_of.register
@@ -64,3 +65,18 @@ def _transform_a_chain(transform: Operator, cov: BlockTriDiag) -> Operator | Non
         blocks=jax.vmap(dense.symmetrize)(times(right.mT, times(cov.blocks, right))),
         below=times(right[1:].mT, times(cov.below, right[:-1])),
     )
+
+
+@by_step.register
+def _(operator: BlockDiag, steps: int) -> jax.Array | None:
+    if operator.runs != ((0, steps),):
+        return None
+    return each(densified, operator.batches)[0]
+
+
+@by_step.register
+def _(operator: Kronecker, steps: int) -> jax.Array | None:
+    first, *rest = operator.factors
+    if not isinstance(first, Diagonal) or first.size != steps or not rest:
+        return None
+    return jnp.reshape(first.values, (-1, 1, 1)) * densified(Kronecker(*rest))

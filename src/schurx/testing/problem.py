@@ -16,7 +16,7 @@ from .._gaussian.prediction import predict
 from .._gaussian.roots import root
 from .._gaussian.transform import add_noise, cov_transform
 from .._gaussian.update import impute, log_evidence, observe
-from .._linalg.functions import diag, inv, logdet, solve
+from .._linalg.functions import diag, entries, inv, logdet, solve
 from .._linalg.solver import StructuredSolver
 
 
@@ -241,6 +241,10 @@ class Problem:
             "matrix": (
                 lambda A: (as_square(A, "A").as_matrix(), diag(A)),
                 lambda K: (K, np.diag(K)),
+            ),
+            "entries": (
+                lambda A: entries(A, self.order[:, None], self.order[:2]),
+                lambda K: K[self.order[:, None], self.order[:2]],
             ),
             "lineax": (through_lineax, lambda K: (np.linalg.solve(K, y), K @ y)),
             "solve": (lambda A: solve(A, J.T), lambda K: np.linalg.solve(K, J.T)),

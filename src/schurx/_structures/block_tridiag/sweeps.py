@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from ..._numerics import dense
 from ..._numerics.dense import stacked_matmul as times
+from ..._numerics.long_scan import long_scan
 
 Blocks = Float[Array, "T d d"]
 Series = Float[Array, "T d k"]
@@ -52,15 +53,16 @@ def factorise(chain: Chain) -> Blocks:
     the chain is definite.
     """
 
-    def step(coupling: Array, blocks: Chain) -> tuple[Array, Array]:
-        schur = blocks.diagonal - times(coupling, coupling.T)
-        pivot = dense.cholesky(dense.symmetrize(schur))
+    def step(coupling: Array, now: tuple) -> tuple[Array, Array]:
+        blocks, real = now
+        schur = dense.symmetrize(blocks.diagonal - times(coupling, coupling.T))
+        pivot = dense.cholesky(dense.add_diagonal(schur, ~real))
         whitener = dense.solve_lower(pivot, jnp.eye(len(pivot), dtype=pivot.dtype))
         return dense.solve_lower(pivot, blocks.below.T).T, whitener
 
-    start = jnp.zeros_like(chain.diagonal[0])
+    start, length = jnp.zeros_like(chain.diagonal[0]), len(chain.diagonal)
     with dense.unrolling(True):
-        return lax.scan(step, start, chain)[1]
+        return long_scan(step, start, (chain, jnp.ones(length, bool)), length)
 
 
 def root_matmul(chain: Chain, whiteners: Blocks, x: Series) -> Series:
@@ -79,7 +81,7 @@ def solve_lower(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
         return times(below, times(W.T, x)), x
 
     inputs = chain.below, whiteners, rhs
-    return lax.scan(step, jnp.zeros_like(rhs[0]), inputs)[1]
+    return long_scan(step, jnp.zeros_like(rhs[0]), inputs, len(rhs))
 
 
 def solve_upper(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
@@ -91,7 +93,7 @@ def solve_upper(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
         return x, x
 
     inputs = chain.below, whiteners, rhs
-    return lax.scan(step, jnp.zeros_like(rhs[0]), inputs, reverse=True)[1]
+    return long_scan(step, jnp.zeros_like(rhs[0]), inputs, len(rhs), reverse=True)
 
 
 def solve(chain: Chain, whiteners: Blocks, rhs: Series) -> Series:
@@ -109,7 +111,7 @@ def selected_inverse(chain: Chain, whiteners: Blocks) -> Chain:
         return own, Chain(own, cross)
 
     start, inputs = jnp.zeros_like(whiteners[0]), (chain.below, whiteners)
-    return lax.scan(step, start, inputs, reverse=True)[1]
+    return long_scan(step, start, inputs, len(whiteners), reverse=True)
 
 
 def sandwich(

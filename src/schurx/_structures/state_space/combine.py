@@ -1,0 +1,190 @@
+"""The rules that keep a chain a chain: sums, maps, updates and a flat start."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from ..._core import rules
+from ..._core.algebra import Scaled, add, guarded, scale
+from ..._core.checked import checked
+from ..._core.diagonal import Diagonal
+from ..._core.directions import Directions
+from ..._core.factor import Need, Scalar, Vector
+from ..._core.flat import Flat, convert_with_flat_outside, moved_out
+from ..._core.inputs import convert
+from ..._core.inverse import off_zero
+from ..._core.operator import Operator
+from ..._core.refusal import NOT_SEMIDEFINITE, Guard, guard_of, require
+from ..._core.restriction import Submatrix, principal
+from ..._gaussian.evidence import Evidence, Update
+from ..._gaussian.feedback import on_every_variable
+from ..._gaussian.update import update
+from ..._numerics import effort, roundoff, sizes
+from ..._numerics.dense import stacked_matmul as times
+from . import sweeps
+from .model import Readings, by_step, diagonal_by_step
+from .operator import StateSpace, seen_by_step
+from .sweeps import Blocks
+
+ACROSS_STEPS = (
+    "The blocks of `noise` must each belong to one step of the chain, but the indices "
+    "of a block span several. Sort the readings by step, with as many in each."
+)
+OVERFLOW = "`F` holds NaN, or it grows a flat direction of the start past any number."
+
+
+@rules.sums.register(StateSpace, Operator, priority=10)
+def _add(a: StateSpace, b: Operator) -> Operator | None:
+    declared = a.declared and b.semidefinite
+    if isinstance(b, StateSpace):
+        return a.plus_chain(b) if a.steps == b.steps else None
+    if isinstance(b, Diagonal):
+        white = diagonal_by_step(b, a.steps)
+        return a.replace(
+            white=white if a.white is None else a.white + white, declared=declared
+        )
+    blocks = by_step(b, a.steps)
+    return None if blocks is None else a.plus_noise(blocks).replace(declared=declared)
+
+
+@rules.congruences.register(Operator, StateSpace, priority=10)
+def _transform(transform: Operator, cov: StateSpace) -> Operator | None:
+    blocks = by_step(transform, cov.steps)
+    if blocks is None or not blocks.shape[1]:
+        return None
+    chain = cov.without_white()
+    return chain.replace(output=_of_states(blocks, chain))
+
+
+def _of_states(rows: Array, chain: StateSpace) -> Array:
+    return rows if chain.output is None else times(rows, chain.output)
+
+
+def by_steps(
+    prior: StateSpace, evidence: Evidence
+) -> tuple[StateSpace, Readings, Evidence, Guard] | None:
+    """Evidence as independent readings, of a chain that holds any other noise."""
+    data, T = evidence.by_variable() or evidence, prior.steps
+    (m, _), noise, valid = data.design.shape, data.noise, 1.0
+    H = by_step(data.design, T)
+    if m % T or not m:
+        return None
+    if H is None and data.rows is not None and not sizes.is_small(m):
+        step, place = jnp.divmod(data.rows.indices().reshape(T, -1), prior.width)
+        H = jax.nn.one_hot(place, prior.width, dtype=prior.dtype)
+        if noise is not None and by_step(noise, T) is not None:
+            valid = require(step == jnp.arange(T)[:, None], ACROSS_STEPS)
+    independent = noise is None or isinstance(noise, Diagonal)
+    blocks = None if independent or H is None else by_step(noise, T)
+    if H is None or not (independent or blocks is not None):
+        return None
+    chain, seen = prior.without_white(), seen_by_step(data.mask, T)
+    H, variances = _of_states(H, chain), jnp.zeros((1, m // T), prior.dtype)
+    if isinstance(noise, Diagonal):
+        variances = diagonal_by_step(noise, T)
+    elif blocks is not None:
+        shown = chain.outputs()
+        both = seen[:, :, None] & seen[:, None]
+        blocks = jnp.where(both, blocks, jnp.eye(m // T, dtype=prior.dtype))
+        chain = chain.replace(output=H).plus_noise(blocks)
+        H = chain.outputs()
+        chain = chain.replace(output=jnp.pad(shown, ((0, 0), (0, 0), (0, m // T))))
+    return chain, Readings(H, variances, seen), data, valid
+
+
+@rules.updates.register(StateSpace, priority=20)
+def _update(prior: StateSpace, evidence: Evidence) -> Update | None:
+    parts = by_steps(prior, evidence)
+    if parts is None:
+        return None
+    chain, readings, data, sound = parts
+
+    def solved() -> tuple[Vector, Vector]:
+        factor = chain.factor_of_readings(readings, Need.SEMIDEFINITE)
+        states, weights = factor.whole.solve(factor.data(data.residual[:, None]))
+        weights, scale = factor.own(weights)[:, 0], factor.own(factor.whole.scale)
+        valid = sound * data.verify_fit(factor, weights, scale)
+        return valid * chain.shown(states)[:, 0], valid * weights
+
+    def posterior() -> tuple[Vector, Operator]:
+        shift = effort.once((data,), solved)[0]
+        given = readings if chain.given is None else chain.given.then(readings)
+        return shift, guarded(
+            chain.replace(given=given, declared=True), guard_of(shift)
+        )
+
+    def log_evidence() -> Scalar:
+        need = Need.DEFINITE if effort.is_careful() else Need.SEMIDEFINITE
+        return sound * data.log_density(chain.factor_of_readings(readings, need))
+
+    def weights() -> Vector:
+        found, rows = effort.once((data,), solved)[1], evidence.rows
+        return found if data is evidence or rows is None else rows.take(found)
+
+    return Update(posterior, log_evidence, weights)
+
+
+@rules.updates.register(Scaled, priority=20)
+def _update_a_multiple(prior: Scaled, evidence: Evidence) -> Update | None:
+    """A posterior's multiple is that of its prior, given readings with as much more noise."""
+    chain = prior.parent
+    if not isinstance(chain, StateSpace) or chain.given is None:
+        return None
+    gain = require(prior.scalar >= 0, NOT_SEMIDEFINITE) * off_zero(prior.scalar, 1.0)
+    wider = scale(chain.replace(given=None), gain).promised()
+    given = chain.given._replace(noise=gain * chain.given.noise)
+    return update(wider.replace(given=given), evidence)
+
+
+def _is_part_of_a_chain(part: Submatrix) -> bool:
+    principal = part.other_columns is None and part.rows.unique
+    return principal and isinstance(part.parent, StateSpace) and not part._is_narrow()
+
+
+@rules.sums.register(Submatrix, Diagonal, priority=10)
+def _add_to_a_part(part: Submatrix, noise: Diagonal) -> Operator | None:
+    if not _is_part_of_a_chain(part):
+        return None
+    spread = Diagonal(part.rows.spread(noise.diagonal()), None, noise.declared)
+    return principal(add(part.parent, spread), part.rows)
+
+
+@rules.updates.register(Submatrix, priority=20)
+def _update_a_part(part: Submatrix, evidence: Evidence) -> Update | None:
+    if not _is_part_of_a_chain(part) or evidence.by_variable() is None:
+        return None
+    whole = update(part.parent, on_every_variable(evidence, part.rows))
+
+    def posterior() -> tuple[Vector, Operator]:
+        shift, cov = whole.posterior()
+        return part.rows.take(shift), principal(cov, part.rows)
+
+    return Update(posterior, whole.log_evidence)
+
+
+@moved_out.register
+def _(chain: StateSpace) -> Flat | None:
+    start = moved_out(chain.P0)
+    if start is None:
+        return None
+    paths = _paths(chain.F, start.directions, chain.steps)[1]
+    return Flat(chain.replace(P0=start.finite), paths)
+
+
+convert.register(StateSpace, convert_with_flat_outside)
+
+
+@checked
+def _paths(F: Blocks, start: Directions, steps: int) -> tuple[Scalar, Directions]:
+    """Where the chain carries each flat direction of its first state."""
+    paths = sweeps.propagated(F, start.values, None, steps)
+    valid, dtype = require(jnp.isfinite(paths), OVERFLOW), paths.dtype
+    size = jnp.abs(lax.stop_gradient(paths))
+    terms = jnp.concatenate([0 * size[:1], times(jnp.abs(F), size[:-1])])
+    age = jnp.sqrt(jnp.arange(steps, dtype=dtype))[:, None, None]
+    error = lax.collapse(roundoff.arithmetic_epsilon(dtype) * age * terms, 0, 2)
+    found = Directions(
+        lax.collapse(valid * paths, 0, 2), None, lax.stop_gradient(error)
+    )
+    return jnp.asarray(valid, dtype), found.unrounded()

@@ -1,0 +1,133 @@
+"""The arrays of a chain and of its readings, and the checks on them."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..._core.algebra import Picker
+from ..._core.dense_factor import CholeskyFactor
+from ..._core.diagonal import Diagonal
+from ..._core.factor import Need
+from ..._core.operator import Operator
+from ..._core.refusal import Guard, require, require_finite
+from ..._numerics import cholesky, dense, lapack, roundoff
+from ..._numerics.batching import rarely
+from .sweeps import Blocks, Rows
+
+
+class Readings(NamedTuple):
+    """p independent readings at each step."""
+
+    H: Rows
+    noise: Float[Array, "T p"]
+    seen: Bool[Array, "T p"]
+
+    def then(self, others: "Readings") -> "Readings":
+        """These, and after them the others, at each step."""
+        return Readings(*(beside(pair, 1) for pair in zip(self, others, strict=True)))
+
+    def known(self) -> Bool[Array, "T d"]:
+        """The states that one exact reading fixes."""
+        reads = self.H != 0
+        alone = self.seen & (self.noise == 0) & (jnp.sum(reads, axis=2) == 1)
+        return jnp.any(alone[..., None] & reads, axis=1)
+
+
+def beside(arrays: tuple[Array, ...] | list[Array], axis: int) -> Array:
+    """Concatenate, where some arrays may be the same at every step."""
+    length = max(map(len, arrays))
+    whole = [jnp.broadcast_to(x, (length, *x.shape[1:])) for x in arrays]
+    return jnp.concatenate(whole, axis)
+
+
+def apart(a: Blocks, b: Blocks) -> Blocks:
+    """The block diagonal of two matrices at each step."""
+    top = jnp.pad(a, ((0, 0), (0, 0), (0, b.shape[2])))
+    return beside([top, jnp.pad(b, ((0, 0), (0, 0), (a.shape[2], 0)))], 1)
+
+
+@functools.singledispatch
+def by_step(operator: Operator, steps: int) -> Float[Array, "T r c"] | None:
+    """The blocks of an operator that keeps to the steps, or None."""
+    return None
+
+
+@by_step.register
+def _(operator: Diagonal, steps: int) -> Array | None:
+    if operator.size % steps:
+        return None
+    return jax.vmap(jnp.diag)(diagonal_by_step(operator, steps))
+
+
+@by_step.register
+def _(operator: Picker, steps: int) -> Array | None:
+    size, whole = operator.rows.size, operator.rows.index is None
+    return jnp.eye(size // steps, dtype=operator.dtype)[None] if whole else None
+
+
+def diagonal_by_step(operator: Diagonal, steps: int) -> Float[Array, "T p"]:
+    if operator.uniform:
+        return jnp.full((1, operator.size // steps), operator.values)
+    return operator.values.reshape(steps, -1)
+
+
+def own_scale(Q: Blocks) -> Float[Array, " d"]:
+    """The most variance that one step adds to each state."""
+    return jnp.max(jnp.abs(jnp.diagonal(lax.stop_gradient(Q), 0, 1, 2)), axis=0)
+
+
+def verify_steps(F: Blocks, Q: Blocks, P0: Array, need: Need) -> Guard:
+    """`P − F P Fᵀ` holds the round-off of P, for which the widest of the rest stands."""
+    F, Q, P0 = lax.stop_gradient((F, Q, P0))
+    scale = jnp.maximum(own_scale(Q), jnp.abs(dense.diagonal(P0)))
+    floor = 64 * len(P0) * roundoff.epsilon(Q.dtype) * scale
+
+    def check(block: Array) -> tuple[Array, Array]:
+        own = jnp.abs(dense.diagonal(block))
+        unit = jnp.sqrt(roundoff.asymmetry_leeway(Q.dtype) * own + floor)
+        symmetric = jnp.all(jnp.abs(block - block.T) <= unit[:, None] * unit)
+        slack = roundoff.leeway(Q.dtype) * own + floor
+        least = jnp.finfo(Q.dtype).tiny ** 0.5
+        return symmetric, cholesky.is_above(block, jnp.maximum(slack, least))
+
+    with dense.unrolling(True):
+        symmetric, semidefinite = jax.vmap(check)(Q)
+    valid = require_finite(F, "F") * require_finite(Q, "Q")
+    valid *= require(symmetric, "`Q` is not symmetric.")
+    if need is Need.SYMMETRIC:
+        return valid
+    return valid * require(semidefinite, "`Q` is not positive semidefinite.")
+
+
+def roots_of(Q: Blocks) -> Blocks:
+    """A root of each process noise, less any negative round-off."""
+    fixed = lax.stop_gradient(Q)
+    unit = jnp.sqrt(roundoff.positive_or_one(own_scale(Q)))[:, None]
+
+    def stands(block: Array) -> Array:
+        slack = roundoff.leeway(Q.dtype) / 2 * jnp.abs(dense.diagonal(block))
+        return cholesky.is_above(
+            block, jnp.maximum(slack, jnp.finfo(Q.dtype).tiny ** 0.5)
+        )
+
+    def negative_part(block: Array) -> Array:
+        values, vectors = lapack.eigh(block / unit / unit.T)
+        root = unit * vectors * jnp.sqrt(jnp.maximum(values, 0))
+        return block - dense.matmul(root, root.T)
+
+    def root(block: Array, sound: Array, negative: Array) -> Array:
+        block = dense.symmetrize(jnp.where(sound, block, block - negative))
+        return CholeskyFactor.of(block, dense.diagonal(block), Need.SEMIDEFINITE).root()
+
+    with dense.unrolling(True):
+        sound = jax.vmap(stands)(fixed)
+        negative = rarely(
+            ~jnp.all(sound),
+            lambda: jax.vmap(negative_part)(fixed),
+            lambda: jnp.zeros_like(fixed),
+        )
+        return jax.vmap(root)(Q, sound, negative)

@@ -1,0 +1,285 @@
+"""A chain given its readings, for the length of one call.
+
+A filter loses the variances that follow a vague start. So a careful attempt takes the
+wide part of the start out, as unknowns that are fitted afterwards (de Jong 1991).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._core.dense_factor import CholeskyFactor
+from ..._core.factor import Columns, Factor, Need, Scalar, Vector, regularise
+from ..._core.refusal import (
+    SINGULAR,
+    Guard,
+    about,
+    require,
+    unless_cancelled,
+    unless_doubtful,
+)
+from ..._core.trend import Grading, Orthonormal
+from ..._numerics import dense, effort, roundoff
+from ..._numerics.batching import rarely
+from ..._numerics.dense import matmul
+from ..._numerics.dense import stacked_matmul as times
+from ..._numerics.effort import Effort
+from . import sweeps
+from .model import Readings, own_scale
+from .sweeps import Blocks, Data, Gains, Smoothed, States
+
+TOO_UNEVEN = (
+    "The chain is so much wider at some steps than its readings leave it at others that "
+    "rounding loses the narrower variances."
+)
+
+
+class Start(NamedTuple):
+    """The filter's response to k unknowns in the first state."""
+
+    means: Float[Array, "T d k"]
+    innovations: Float[Array, "T p k"]
+    prior: Float[Array, "k k"]
+    """The root of their prior precision."""
+
+
+class Smoother(NamedTuple):
+    model: Gains
+    Q: Blocks
+    readings: Readings
+    start: Start | None
+    jitter: Float[Array, "T p"]
+    scale: Float[Array, "T p"]
+    """The magnitude of each reading, apart from a vague start."""
+    valid: Scalar
+
+    @classmethod
+    def of(
+        cls, F: Blocks, Q: Blocks, P0: Array, given: Readings, steps: int, need: Need
+    ) -> "Smoother":
+        H, noise, seen = given
+        blank, wide = jnp.zeros((steps, H.shape[1]), Q.dtype), None
+        scale, jitter = blank, blank
+
+        def filtered(*model: Array) -> tuple[Gains, Array]:
+            *chain, variances = model
+            return sweeps.covariances(
+                *chain, jnp.where(seen, variances, jnp.inf), steps
+            )
+
+        if not H.shape[1] or not effort.reached(Effort.CAREFUL):
+            model, sizes = filtered(F, Q, P0, H, noise)
+            valid = _verify_digits(model, sizes, seen)
+            return cls(
+                model, Q, given, None, jitter, scale, jnp.asarray(valid, Q.dtype)
+            )
+
+        spread = _spread(F, Q, P0)
+        scale += jnp.sum(lax.stop_gradient(H) ** 2 * spread, axis=2)
+        tight = seen & (noise < roundoff.leeway(Q.dtype) * scale)
+        P0, wide = _narrowed(P0, jnp.any(tight) * spread)
+        least = scale * jnp.where(
+            noise > 0,
+            64 * roundoff.arithmetic_epsilon(Q.dtype),
+            4 * roundoff.epsilon(Q.dtype),
+        )
+
+        def is_definite(model: Gains) -> Array:
+            weights = lax.stop_gradient(model.weights)
+            return jnp.all(~seen | ((weights > 0) & (weights * least < 1)))
+
+        def raised(level: Array) -> Array:
+            return tight * jnp.maximum(
+                level * roundoff.positive_or_one(scale) - noise, 0
+            )
+
+        def attempt(level: Scalar) -> tuple[None, Array]:
+            fixed = lax.stop_gradient((F, Q, P0, H, noise + raised(level)))
+            return None, is_definite(filtered(*fixed)[0])
+
+        if need.allows_jitter:
+            level = rarely(
+                jnp.any(tight),
+                lambda: regularise(need, attempt, Q.dtype)[1],
+                lambda: jnp.zeros((), Q.dtype),
+            )
+            jitter = lax.stop_gradient(raised(level))
+        model, sizes = filtered(F, Q, P0, H, noise + jitter)
+        with about("covariance"):
+            valid = require(is_definite(model), SINGULAR)
+        valid *= _verify_digits(model, sizes, seen & ~tight)
+        data = jnp.zeros((1, H.shape[1], len(P0)), Q.dtype)
+        unit = jnp.eye(len(P0), dtype=Q.dtype)
+        start = Start(*sweeps.forward(model, wide, data), unit)
+        return cls(model, Q, given, start, jitter, scale, jnp.asarray(valid, Q.dtype))
+
+    def whitened(self, innovations: Data) -> Columns:
+        root = roundoff.safe_sqrt(self.model.weights)[..., None]
+        return lax.collapse(root * innovations, 0, 2)
+
+    def _fitted(self) -> tuple[Start, Scalar]:
+        """The start in coordinates of unit posterior variance, and its log-volume."""
+
+        def fit() -> tuple[Start, Scalar]:
+            assert self.start is not None
+            rows = jnp.vstack([self.whitened(self.start.innovations), self.start.prior])
+            basis = Orthonormal.of(
+                rows, Grading.of_some(rows, jnp.ones(rows.shape[1], bool))
+            )
+            parts = (
+                basis(x.reshape(-1, x.shape[-1])).reshape(x.shape) for x in self.start
+            )
+            return Start(*parts), basis.logdet()
+
+        return effort.once((self.start, self.model), fit)
+
+    def _forward(self, data: Data, forces: States | None) -> tuple[States, Data, Array]:
+        """The filter at the best start, and that start's own distance."""
+        origin = jnp.zeros((self.Q.shape[-1], data.shape[-1]), data.dtype)
+        means, innovations = sweeps.forward(self.model, origin, data, forces)
+        if self.start is None:
+            return means, innovations, jnp.zeros((), data.dtype)
+        start = self._fitted()[0]
+        best = -matmul(self.whitened(start.innovations).T, self.whitened(innovations))
+        if forces is not None:
+            best += matmul(
+                lax.collapse(start.means, 0, 2).T, lax.collapse(forces, 0, 2)
+            )
+        distance = jnp.sum(matmul(start.prior, best) ** 2, axis=0)
+        return (
+            means + times(start.means, best),
+            innovations + times(start.innovations, best),
+            distance,
+        )
+
+    def solve(self, data: Data, forces: States | None = None) -> tuple[States, Data]:
+        """The smoothed means, and the weights `S⁻¹ data`."""
+        means, innovations, _ = self._forward(data, forces)
+        later, weights = sweeps.backward(self.model, innovations, forces)
+        return self.valid * (means + later), self.valid * weights
+
+    def inv_quad(self, data: Data) -> Float[Array, " c"]:
+        _, innovations, distance = self._forward(data, None)
+        squares = self.model.weights[..., None] * innovations**2
+        return self.valid * (distance + jnp.sum(squares, axis=(0, 1)))
+
+    def logdet(self) -> Scalar:
+        own = -jnp.sum(jnp.log(jnp.where(self.readings.seen, self.model.weights, 1)))
+        return self.valid * (own if self.start is None else own + self._fitted()[1])
+
+    def smoothed(self) -> Smoothed:
+        plain = found = sweeps.smoothed(self.model, self.Q)
+        # The rounding of N is that of its largest entries, and P multiplies it twice.
+        most = jnp.max(found.information, axis=0)
+        wide = jnp.any(jnp.diagonal(self.model.filtered, 0, 1, 2) * most > 1e4, axis=1)
+        valid = self.valid
+        if self.start is None:
+            valid *= unless_doubtful(~wide)
+        else:
+            found = rarely(
+                jnp.any(wide),
+                lambda: sweeps.across_gaps(self.model, self.Q, plain, wide),
+                lambda: plain,
+            )
+            start = self._fitted()[0]
+            later, weights = sweeps.backward(self.model, start.innovations)
+            A = start.means + later
+            found = Smoothed(
+                found.covariances + times(A, A.mT),
+                found.terms + jnp.sum(A**2, axis=2),
+                found.information,
+                found.lagged + times(jnp.roll(A, -1, 0), A.mT),
+                found.inverse_diagonal - jnp.sum(weights**2, axis=2),
+            )
+        return Smoothed(*(valid * x for x in found))
+
+    def settled(self, covariances: Blocks, terms: Float[Array, "T d"]) -> Blocks:
+        """With exact zeros for the states that are known, if the rest are sound."""
+        _, noise, seen = self.readings
+        if not noise.shape[1]:
+            return covariances
+        known, variances = self.readings.known(), jnp.diagonal(covariances, 0, 1, 2)
+        terms = lax.stop_gradient(terms)
+        valid = unless_cancelled(jnp.where(known, terms, variances), terms, 1, True)
+        least = 16 * roundoff.arithmetic_epsilon(terms.dtype) * terms
+        tight = jnp.any(seen & (noise < roundoff.leeway(terms.dtype) * self.scale))
+        valid *= require(known | tight | ~(jnp.abs(variances) < least), TOO_UNEVEN)
+        fixed = known[:, :, None] | known[:, None]
+        return valid * (covariances - lax.stop_gradient(fixed * covariances))
+
+
+def _spread(F: Blocks, Q: Blocks, P0: Array) -> Vector:
+    """About how widely each state varies of its own accord, or else at its start."""
+    reach, spread = jnp.max(lax.stop_gradient(F) ** 2, axis=0), own_scale(Q)
+    for _ in range(min(len(P0), 4)):  # A state may have its noise from others.
+        spread = jnp.where(spread > 0, spread, jnp.sum(reach * spread, axis=1))
+    first = jnp.abs(dense.diagonal(lax.stop_gradient(P0)))
+    borrowed = jnp.where(jnp.any(spread > 0), roundoff.units_of(spread), jnp.inf)
+    return jnp.where(spread > 0, spread, jnp.minimum(first, borrowed))
+
+
+def _narrowed(P0: Array, cap: Vector) -> tuple[Array, Array]:
+    """`P0 = narrow + wide wideᵀ`, where `narrow` is at most `diag(cap)`."""
+    total = dense.add_diagonal(P0, cap)
+    factor = CholeskyFactor.of(total, dense.diagonal(total), Need.SEMIDEFINITE)
+    wide = factor.whiten(P0)
+    return dense.symmetrize(matmul(factor.whiten(jnp.diag(cap)).T, wide)), wide.T
+
+
+def _verify_digits(model: Gains, sizes: Array, seen: Array) -> Guard:
+    """The rounding of a wide step stays in the filter, and must not rival a later one."""
+    weights, widest = lax.stop_gradient((model.weights, jnp.max(sizes, axis=0)))
+    loss = jnp.max(jnp.where(seen, weights, 0), axis=0) * widest
+    loss = jnp.where(jnp.all(~seen | (weights > 0), axis=0), loss, jnp.inf)
+    if effort.is_provisional(loss.dtype, True):
+        return unless_cancelled(jnp.ones_like(loss), loss, 1, True)
+    return require(~(loss * roundoff.arithmetic_epsilon(loss.dtype) > 0.01), TOO_UNEVEN)
+
+
+class ReadingsFactor(Factor):
+    """The factor of the last readings of each step, given any that come before them."""
+
+    whole: Smoother
+    before: Smoother | None
+
+    @property
+    def _first(self) -> int:
+        return 0 if self.before is None else self.before.model.weights.shape[-1]
+
+    @property
+    def diagonal_like(self) -> jax.ShapeDtypeStruct:
+        steps, p = self.whole.model.weights.shape
+        return jax.ShapeDtypeStruct((steps * (p - self._first),), self.whole.Q.dtype)
+
+    def own(self, x: Array) -> Array:
+        """The rows of this factor, from an array by step and reading."""
+        whole = jnp.broadcast_to(x, (*self.whole.model.weights.shape, *x.shape[2:]))
+        return lax.collapse(whole[:, self._first :], 0, 2)
+
+    def _hidden(self, rhs: Columns) -> Columns:
+        return ~self.own(self.whole.readings.seen)[:, None] * rhs
+
+    def data(self, rhs: Columns) -> Data:
+        steps, p = self.whole.model.weights.shape
+        own = rhs.reshape(steps, p - self._first, rhs.shape[1])
+        return jnp.pad(own, ((0, 0), (self._first, 0), (0, 0)))
+
+    def solve(self, rhs: Columns) -> Columns:
+        return self.own(self.whole.solve(self.data(rhs))[1]) + self._hidden(rhs)
+
+    def inv_quad(self, rhs: Columns) -> Float[Array, " k"]:
+        return self.whole.inv_quad(self.data(rhs)) + jnp.sum(self._hidden(rhs) ** 2, 0)
+
+    def logdet(self) -> Scalar:
+        logdet = self.whole.logdet()
+        return logdet if self.before is None else logdet - self.before.logdet()
+
+    def inverse_diagonal(self) -> Vector:
+        hidden = ~self.whole.readings.seen
+        return self.own(self.whole.smoothed().inverse_diagonal + hidden)
+
+    def added_jitter(self) -> Vector | None:
+        return None if self.whole.start is None else self.own(self.whole.jitter)

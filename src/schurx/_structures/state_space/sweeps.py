@@ -1,0 +1,221 @@
+"""The Kalman filter and its adjoint, which invert no matrix.
+
+Readings are taken one number at a time, and the smoother is the one of Bryson and
+Frazier, in the notation of Durbin and Koopman (2012), chapters 4 and 6. An array whose
+first axis has length 1 is the same at every step.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..._numerics import dense, effort
+from ..._numerics.dense import matmul, symmetrize
+from ..._numerics.long_scan import long_scan
+from ..._numerics.roundoff import arithmetic_epsilon
+
+Blocks = Float[Array, "T d d"]
+States = Float[Array, "T d c"]
+Rows = Float[Array, "T p d"]
+Data = Float[Array, "T p c"]
+
+
+class Gains(NamedTuple):
+    """The part of the filter that no data change."""
+
+    F: Blocks
+    H: Rows
+    gains: Rows
+    weights: Float[Array, "T p"]
+    """1 over the variance of each innovation, and 0 where nothing was seen."""
+    filtered: Blocks
+    predicted: Float[Array, "T d"]
+    """The variances before each step's readings."""
+
+
+def _sweep(
+    step: Callable, start: Any, inputs: Any, length: int, reverse: bool = False
+) -> Any:
+    """Rounding adds up along a chain, so float32 is left to an attempt in float64."""
+    if not effort.is_provisional(jax.tree.leaves(start)[0].dtype):
+        return long_scan(step, start, inputs, length, reverse)
+    types = jax.eval_shape(lambda: long_scan(step, start, inputs, length, reverse))
+    return jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, x.dtype), types)
+
+
+def _each_row(read: Callable, state: Any, rows: tuple, reverse: bool = False) -> tuple:
+    if len(rows[0]) != 1:
+        return lax.scan(read, state, rows, reverse=reverse)
+    state, outputs = read(state, tuple(x[0] for x in rows))
+    return state, jax.tree.map(lambda x: x[None], outputs)
+
+
+def _times(a: Array, vector: Array) -> Array:
+    return matmul(a, vector[:, None])[:, 0]
+
+
+def _inner(a: Array, b: Array) -> Array:
+    return matmul(a[None], b[:, None])[0, 0]
+
+
+def covariances(
+    F: Blocks, Q: Blocks, P0: Array, H: Rows, noise: Array, length: int
+) -> tuple[Gains, Float[Array, "T p"]]:
+    """The gains, and the size of the terms of each innovation's variance.
+
+    An infinite noise marks a reading that was not seen.
+    """
+    joseph = effort.is_careful()
+
+    def read(P: Array, row: tuple) -> tuple:
+        h, variance = row
+        cross, size = _times(P, h), _inner(h * h, jnp.diagonal(P))
+        total = _inner(h, cross) + variance
+        weight = jnp.where(total == 0, jnp.inf, total) ** -1
+        gain = weight * cross
+        P -= gain[:, None] * cross
+        if joseph:  # It keeps the digits of a variance that is nearly all explained.
+            own = jnp.where(weight == 0, 0, variance)
+            P -= (_times(P, h) - own * gain)[:, None] * gain
+        return P, (gain, weight, size)
+
+    def step(P: Array, now: tuple) -> tuple:
+        (F, Q, *rows), before = now, jnp.diagonal(P)
+        P, (gains, weights, sizes) = _each_row(read, P, tuple(rows))
+        return symmetrize(matmul(matmul(F, P), F.T) + Q), (
+            gains,
+            weights,
+            P,
+            before,
+            sizes,
+        )
+
+    *parts, sizes = _sweep(step, P0, (F, Q, H, noise), length)
+    return Gains(F, H, *parts), sizes
+
+
+def forward(
+    model: Gains, start: Array, data: Data, forces: States | None = None
+) -> tuple[States, Data]:
+    """The filtered means and the innovations. A force f tilts the law by `exp(fᵀ x)`."""
+
+    def read(mean: Array, row: tuple) -> tuple:
+        h, gain, y = row
+        innovation = y - matmul(h[None], mean)[0]
+        return mean + gain[:, None] * innovation, innovation
+
+    def step(mean: Array, now: tuple) -> tuple:
+        F, rows, pull = now
+        mean, innovations = _each_row(read, mean, rows)
+        mean = mean if pull is None else mean + matmul(*pull)
+        return matmul(F, mean), (mean, innovations)
+
+    pull = None if forces is None else (model.filtered, forces)
+    inputs = model.F, (model.H, model.gains, data), pull
+    return _sweep(step, start, inputs, len(model.weights))
+
+
+def backward(
+    model: Gains, innovations: Data, forces: States | None = None
+) -> tuple[States, Data]:
+    """What later data add to each filtered mean, and the weights `S⁻¹ data`."""
+
+    def read(adjoint: Array, row: tuple) -> tuple:
+        h, gain, weight, innovation = row
+        own = weight * innovation - matmul(gain[None], adjoint)[0]
+        return adjoint + h[:, None] * own, own
+
+    def step(adjoint: Array, now: tuple) -> tuple:
+        F, P, rows, force = now
+        adjoint = matmul(F.T, adjoint)
+        pulled = adjoint if force is None else adjoint + force
+        earlier, weights = _each_row(read, pulled, rows, True)
+        return earlier, (matmul(P, adjoint), weights)
+
+    (T, d, _), count = model.filtered.shape, innovations.shape[-1]
+    rows = model.H, model.gains, model.weights, innovations
+    start = jnp.zeros((d, count), innovations.dtype)
+    return _sweep(step, start, (model.F, model.filtered, rows, forces), T, True)
+
+
+class Smoothed(NamedTuple):
+    covariances: Blocks
+    terms: Float[Array, "T d"]
+    """The size of what was subtracted to give their diagonals."""
+    information: Float[Array, "T d"]
+    """The diagonal of N, by which later readings narrow the filtered covariance."""
+    lagged: Blocks
+    """`cov(x[t+1], x[t])`."""
+    inverse_diagonal: Float[Array, "T p"]
+    """That of the covariance of the readings."""
+
+
+def smoothed(model: Gains, Q: Blocks) -> Smoothed:
+    """What a caller does not use is not computed."""
+
+    def read(N: Array, row: tuple) -> tuple:
+        h, gain, weight = row
+        pull = _times(N, gain)
+        own = weight + _inner(gain, pull)
+        half = h[:, None] * (pull - 0.5 * own * h)
+        return N - half - half.T, own
+
+    def step(later: Array, now: tuple) -> tuple:
+        F, Q, P, predicted, rows = now
+        pulled = matmul(later, F)
+        N = symmetrize(matmul(F.T, pulled))
+        own = symmetrize(P - matmul(P, matmul(N, P)))
+        information = jnp.abs(jnp.diagonal(N))
+        terms = jnp.abs(predicted) + _times(P * P, information)
+        lagged = matmul(F, own) - matmul(Q, matmul(pulled, P))
+        N, diagonal = _each_row(read, N, rows, True)
+        return N, Smoothed(own, terms, information, lagged, diagonal)
+
+    P, rows = model.filtered, (model.H, model.gains, model.weights)
+    inputs = model.F, Q, P, model.predicted, rows
+    return _sweep(step, jnp.zeros_like(P[0]), inputs, len(P), True)
+
+
+def across_gaps(
+    model: Gains, Q: Blocks, found: Smoothed, wide: Bool[Array, " T"]
+) -> Smoothed:
+    """Redo the `wide` steps from the next, as Rauch, Tung and Striebel do.
+
+    Their form subtracts nothing, but a step that is not wide may magnify its errors.
+    """
+    d, eps = Q.shape[-1], arithmetic_epsilon(Q.dtype)
+
+    def step(later: Array, now: tuple) -> tuple:
+        F, Q, P, redo, usual = now
+        cross = matmul(F, P)
+        ahead = symmetrize(matmul(cross, F.T) + Q)
+        ridge = lax.stop_gradient(4 * d * eps * jnp.diagonal(ahead))
+        ahead = dense.add_diagonal(
+            redo * ahead, jnp.where(redo & (ridge > 0), ridge, 1)
+        )
+        gain = dense.solve_cholesky(dense.cholesky(ahead), cross).T
+        left = dense.add_diagonal(-matmul(gain, F), 1)
+        own = matmul(matmul(left, P), left.T) + matmul(matmul(gain, Q + later), gain.T)
+        again = symmetrize(own), matmul(later, gain.T)
+        pair = [jnp.where(redo, x, y) for x, y in zip(again, usual, strict=True)]
+        return pair[0], pair
+
+    P, usual = model.filtered, (found.covariances, found.lagged)
+    inputs = model.F, Q, P, wide.at[-1].set(False), usual
+    own, lagged = _sweep(step, jnp.zeros_like(P[0]), inputs, len(P), True)
+    terms = jnp.where(wide[:, None], jnp.abs(model.predicted), found.terms)
+    return found._replace(covariances=own, terms=terms, lagged=lagged)
+
+
+def propagated(F: Blocks, start: Array, shocks: States | None, length: int) -> States:
+    """The states of `x[t+1] = F[t] x[t] + shocks[t]`."""
+
+    def step(state: Array, now: tuple) -> tuple:
+        moved = matmul(now[0], state)
+        return moved if now[1] is None else moved + now[1], state
+
+    return _sweep(step, start, (F, shocks), length)
