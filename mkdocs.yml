@@ -7,6 +7,7 @@ theme:
 nav:
   - Start here: index.md
   - A Gaussian process: gaussian-process.md
+  - A time series: time-series.md
   - Flat priors and REML: flat-priors.md
   - Choosing a structure: structures.md
   - jit, vmap, grad and scan: transformations.md

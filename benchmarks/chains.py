@@ -23,12 +23,12 @@ def at_each_step(H, steps):
 
 
 def matern(t, height, length):
-    dt = 3**0.5 / length * jnp.diff(t)
-    F = jnp.exp(-dt)[:, None, None] * (
-        jnp.eye(2) + dt[:, None, None] * jnp.array([[1, 1], [-1, -1]])
-    )
-    Q = jnp.eye(2) - F[:, :, :1] * F[:, None, :, 0] - F[:, :, 1:] * F[:, None, :, 1]
-    chain = sx.StateSpace(F, height**2 * Q, height**2 * jnp.eye(2))
+    def step(dt):
+        F = jnp.exp(-dt) * jnp.array([[1 + dt, dt], [-dt, 1 - dt]])
+        return F, height**2 * (jnp.eye(2) - F[:, :1] * F[:, 0] - F[:, 1:] * F[:, 1])
+
+    F, Q = jax.vmap(step)(3**0.5 / length * jnp.diff(t))
+    chain = sx.StateSpace(F, Q, height**2 * jnp.eye(2))
     return sx.cov_transform(at_each_step(np.eye(1, 2), len(t)), chain)
 
 
@@ -77,7 +77,9 @@ def likelihood(n, terms, targets):
         work = f"Likelihood{suffix}, {n:,} times, {2 * terms} states"
         for peer, target in targets.items():
             seconds = built["schurx"][1]
-            yield Row(work, times["schurx"], peer, times[peer], "faster", target, "s", seconds)
+            yield Row(
+                work, times["schurx"], peer, times[peer], "faster", target, "s", seconds
+            )
 
 
 def structural(period, steps=10_000):
@@ -86,9 +88,13 @@ def structural(period, steps=10_000):
     from statsmodels.tsa.statespace import kalman_smoother
 
     rng = np.random.default_rng(1)
-    y = np.cumsum(rng.normal(size=steps)) + np.sin(2 * np.pi * np.arange(steps) / period)
+    y = np.cumsum(rng.normal(size=steps)) + np.sin(
+        2 * np.pi * np.arange(steps) / period
+    )
     seen, p = rng.uniform(size=steps) > 0.1, np.array([0.5, 1, 1e-3, 1e-2])
-    model = sm.tsa.UnobservedComponents(np.where(seen, y, np.nan), "lltrend", seasonal=period)
+    model = sm.tsa.UnobservedComponents(
+        np.where(seen, y, np.nan), "lltrend", seasonal=period
+    )
     d, F, H = model.k_states, np.array(model["transition"]), np.array(model["design"])
     model.ssm.initialize_known(np.zeros(d), 10 * np.eye(d))
     wanted = kalman_smoother.SMOOTHER_STATE | kalman_smoother.SMOOTHER_STATE_COV
@@ -116,8 +122,12 @@ def structural(period, steps=10_000):
 
     def by_statsmodels():
         model.update(p)
-        found = model.ssm.smooth(wanted, update_representation=False, update_filter=False)
-        return found.smoothed_state.T.ravel(), np.diagonal(found.smoothed_state_cov).ravel()
+        found = model.ssm.smooth(
+            wanted, update_representation=False, update_filter=False
+        )
+        return found.smoothed_state.T.ravel(), np.diagonal(
+            found.smoothed_state_cov
+        ).ravel()
 
     def evidence(p, y):
         return sx.log_evidence(*ours(p, y), mask=seen)
@@ -129,11 +139,19 @@ def structural(period, steps=10_000):
     args = jnp.asarray(p), jnp.asarray(y)
     gradients = map(jax.value_and_grad, (evidence, dynamax_evidence))
     for work, pair, others, target in (
-        ("Smoothed means and variances", (smoothed, by_dynamax), {"statsmodels": by_statsmodels}, 2),
+        (
+            "Smoothed means and variances",
+            (smoothed, by_dynamax),
+            {"statsmodels": by_statsmodels},
+            2,
+        ),
         ("Likelihood and gradient", gradients, {}, 3),
     ):
         (mine, seconds), (peer, _) = (compiled(f, *args) for f in pair)
-        calls = {"schurx": functools.partial(mine, *args), "dynamax": functools.partial(peer, *args)}
+        calls = {
+            "schurx": functools.partial(mine, *args),
+            "dynamax": functools.partial(peer, *args),
+        }
         times = race(calls | others, repeats=5, rtol=1e-5)  # dynamax adds jitter.
         own, work = times.pop("schurx"), f"{work}, {steps:,} steps, {d} states"
         for name, time in times.items():

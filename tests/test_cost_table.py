@@ -29,6 +29,7 @@ STRUCTURES = {
     "`BlockTriDiag`": lambda ones: sx.BlockTriDiag(
         ones(N // 16, 16, 16), ones(N // 16 - 1, 16, 16)
     ),
+    "`StateSpace`": lambda ones: sx.StateSpace(*[ones(16, 16)] * 3, steps=N // 16),
     "`Toeplitz`": lambda ones: sx.Toeplitz(ones(N)),
     "`Kronecker`": lambda ones: sx.Kronecker(ones(SIDE, SIDE), ones(SIDE, SIDE)),
     "`Kronecker` + noise": lambda ones: sx.add_noise(

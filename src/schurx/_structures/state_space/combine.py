@@ -1,5 +1,7 @@
 """The rules that keep a chain a chain: sums, maps, updates and a flat start."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -17,7 +19,7 @@ from ..._core.inverse import off_zero
 from ..._core.operator import Operator
 from ..._core.refusal import NOT_SEMIDEFINITE, Guard, guard_of, require
 from ..._core.restriction import Submatrix, principal
-from ..._gaussian.evidence import Evidence, Update
+from ..._gaussian.evidence import LOG_2PI, Evidence, Update
 from ..._gaussian.feedback import on_every_variable
 from ..._gaussian.update import update
 from ..._numerics import effort, roundoff, sizes
@@ -62,21 +64,21 @@ def _of_states(rows: Array, chain: StateSpace) -> Array:
 
 
 def by_steps(
-    prior: StateSpace, evidence: Evidence
+    prior: StateSpace, evidence: Evidence, blocks_of: Callable = by_step
 ) -> tuple[StateSpace, Readings, Evidence, Guard] | None:
     """Evidence as independent readings, of a chain that holds any other noise."""
     data, T = evidence.by_variable() or evidence, prior.steps
     (m, _), noise, valid = data.design.shape, data.noise, 1.0
-    H = by_step(data.design, T)
     if m % T or not m:
         return None
+    H = blocks_of(data.design, T)
     if H is None and data.rows is not None and not sizes.is_small(m):
         step, place = jnp.divmod(data.rows.indices().reshape(T, -1), prior.width)
         H = jax.nn.one_hot(place, prior.width, dtype=prior.dtype)
         if noise is not None and by_step(noise, T) is not None:
             valid = require(step == jnp.arange(T)[:, None], ACROSS_STEPS)
     independent = noise is None or isinstance(noise, Diagonal)
-    blocks = None if independent or H is None else by_step(noise, T)
+    blocks = None if independent or H is None else blocks_of(noise, T)
     if H is None or not (independent or blocks is not None):
         return None
     chain, seen = prior.without_white(), seen_by_step(data.mask, T)
@@ -115,8 +117,8 @@ def _update(prior: StateSpace, evidence: Evidence) -> Update | None:
         )
 
     def log_evidence() -> Scalar:
-        need = Need.DEFINITE if effort.is_careful() else Need.SEMIDEFINITE
-        return sound * data.log_density(chain.factor_of_readings(readings, need))
+        density = chain.log_density(readings, data.residual)
+        return sound * (density - 0.5 * data.count * LOG_2PI)
 
     def weights() -> Vector:
         found, rows = effort.once((data,), solved)[1], evidence.rows

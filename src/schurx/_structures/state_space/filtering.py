@@ -8,18 +8,21 @@ from jaxtyping import Array, Float
 from ..._core.checked import checked
 from ..._core.factor import Need
 from ..._core.flat import Flat
+from ..._core.general import densified
 from ..._core.inputs import MatrixLike, VectorLike
-from ..._core.refusal import guard_of
+from ..._core.operator import Operator
+from ..._core.refusal import guard_of, require
 from ..._gaussian.evidence import pooled
 from ..._gaussian.model import Model, converted, for_each_data_set
 from ..._gaussian.noise import NoiseLike
 from ..._gaussian.update import GAPS, verified_evidence
-from ..._numerics import dense, roundoff
+from ..._numerics import dense, roundoff, sizes
 from ..._numerics.dense import matmul
 from ..._numerics.long_scan import long_scan
 from ..._numerics.roundoff import positive_or_one
 from . import sweeps
 from .combine import by_steps
+from .model import by_step
 from .operator import StateSpace
 from .sweeps import Blocks
 
@@ -68,7 +71,7 @@ def _filtered(model: Model) -> tuple[Array, Array]:
     flat = model.cov if isinstance(model.cov, Flat) else None
     prior = model.cov if flat is None else flat.base
     assert isinstance(prior, StateSpace)
-    parts = by_steps(prior, pooled(evidence).evidence)
+    parts = by_steps(prior, pooled(evidence).evidence, _insisting)
     if parts is None:
         raise ValueError(NOT_BY_STEP)
     chain, readings, data, sound = parts
@@ -87,7 +90,10 @@ def _filtered(model: Model) -> tuple[Array, Array]:
 
     means, innovations = run(data.residual[:, None])
     P = smoother.model.filtered
-    P = smoother.settled(0.5 * (P + P.mT), jnp.abs(smoother.model.predicted))
+    valid *= smoother.verify_variances(
+        smoother.model.narrowed, smoother.model.predicted
+    )
+    P = smoother.settled(0.5 * (P + P.mT))
     covs, unknowns = shown(shown(P).mT), []
     if smoother.start is not None:
         own, seen, _ = smoother.start
@@ -98,13 +104,13 @@ def _filtered(model: Model) -> tuple[Array, Array]:
         own = flat.directions.values.reshape(explained.shape) - explained
         unknowns.append((own, -seen, jnp.abs(factor.data(read)), 0 * read[0]))
     if unknowns:
-        paths, seen, sizes, prior_root = (
+        paths, seen, terms, prior_root = (
             jnp.concatenate(x, axis=-1) for x in zip(*unknowns, strict=True)
         )
         root = roundoff.safe_sqrt(smoother.model.weights)[..., None]
         rows = root * jnp.concatenate([seen, innovations], axis=2)
-        sizes = lax.stop_gradient(root * (sizes + jnp.abs(seen)))
-        triangles = _triangles(rows, sizes, prior_root)
+        terms = lax.stop_gradient(root * (terms + jnp.abs(seen)))
+        triangles = _triangles(rows, terms, prior_root)
         means, covs = jax.vmap(_with_unknowns)(means, covs, paths, triangles)
     if factor.added_jitter() is not None:
         weights = factor.solve(data.residual[:, None])[:, 0]
@@ -119,12 +125,22 @@ def _filtered(model: Model) -> tuple[Array, Array]:
     return means, guard_of(means) * covs
 
 
+def _insisting(operator: Operator, steps: int) -> Array | None:
+    """`by_step`, or the blocks of a small matrix, refusing if it has other entries."""
+    blocks, (m, n) = by_step(operator, steps), operator.shape
+    if blocks is not None or not sizes.fits_in_reserve(m, n):
+        return blocks
+    tiles = densified(operator).reshape(steps, m // steps, steps, n // steps)
+    own = jnp.eye(steps, dtype=bool)[:, None, :, None]
+    return require(own | (tiles == 0), NOT_BY_STEP) * jnp.sum(own * tiles, axis=2)
+
+
 def _tolerance(dtype: jnp.dtype) -> float:
     return roundoff.arithmetic_epsilon(dtype) ** (2 / 3)
 
 
 def _triangles(
-    rows: Float[Array, "T p k+1"], sizes: Float[Array, "T p k"], prior: Array
+    rows: Float[Array, "T p k+1"], terms: Float[Array, "T p k"], prior: Array
 ) -> Float[Array, "T k k+1"]:
     """The QR factor of the rows so far, by Givens rotations (Gentleman 1973).
 
@@ -151,7 +167,7 @@ def _triangles(
         return triangle, triangle
 
     start = jnp.pad(jnp.diag(prior), ((0, 0), (0, 1)))
-    return long_scan(step, start, (rows, sizes), len(rows))
+    return long_scan(step, start, (rows, terms), len(rows))
 
 
 def _with_unknowns(

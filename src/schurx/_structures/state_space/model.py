@@ -13,9 +13,10 @@ from ..._core.dense_factor import CholeskyFactor
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Need
 from ..._core.operator import Operator
-from ..._core.refusal import Guard, require, require_finite
-from ..._numerics import cholesky, dense, lapack, roundoff
+from ..._core.refusal import Guard, require
+from ..._numerics import cholesky, dense, effort, lapack, roundoff
 from ..._numerics.batching import rarely
+from ..._numerics.long_scan import long_scan
 from .sweeps import Blocks, Rows
 
 
@@ -80,27 +81,39 @@ def own_scale(Q: Blocks) -> Float[Array, " d"]:
     return jnp.max(jnp.abs(jnp.diagonal(lax.stop_gradient(Q), 0, 1, 2)), axis=0)
 
 
-def verify_steps(F: Blocks, Q: Blocks, P0: Array, need: Need) -> Guard:
+def verify_steps(
+    F: Blocks, Q: Blocks, P0: Array, steps: int, semidefinite: bool
+) -> Guard:
     """`P − F P Fᵀ` holds the round-off of P, for which the widest of the rest stands."""
     F, Q, P0 = lax.stop_gradient((F, Q, P0))
-    scale = jnp.maximum(own_scale(Q), jnp.abs(dense.diagonal(P0)))
-    floor = 64 * len(P0) * roundoff.epsilon(Q.dtype) * scale
+    scale = jnp.abs(dense.diagonal(P0))
+    if not effort.is_provisional(Q.dtype, refinable=True):
+        scale = jnp.maximum(own_scale(Q), scale)
+    floor = (
+        64 * len(P0) * roundoff.epsilon(Q.dtype) * scale
+        + jnp.finfo(Q.dtype).tiny ** 0.5
+    )
 
-    def check(block: Array) -> tuple[Array, Array]:
+    def check(_: None, now: tuple) -> tuple:
+        step, block = now
         own = jnp.abs(dense.diagonal(block))
-        unit = jnp.sqrt(roundoff.asymmetry_leeway(Q.dtype) * own + floor)
-        symmetric = jnp.all(jnp.abs(block - block.T) <= unit[:, None] * unit)
+        unit = roundoff.asymmetry_leeway(Q.dtype) * own + floor
+        symmetric = jnp.all(2 * jnp.abs(block - block.T) <= unit[:, None] + unit)
         slack = roundoff.leeway(Q.dtype) * own + floor
-        least = jnp.finfo(Q.dtype).tiny ** 0.5
-        return symmetric, cholesky.is_above(block, jnp.maximum(slack, least))
+        return _, (
+            jnp.all(jnp.isfinite(step)),
+            symmetric,
+            cholesky.is_above(block, slack),
+        )
 
-    with dense.unrolling(True):
-        symmetric, semidefinite = jax.vmap(check)(Q)
-    valid = require_finite(F, "F") * require_finite(Q, "Q")
-    valid *= require(symmetric, "`Q` is not symmetric.")
-    if need is Need.SYMMETRIC:
+    # With as many steps as the filter takes, the two share their copies of F and Q.
+    length = 1 if len(F) == len(Q) == 1 else steps
+    finite, symmetric, positive = long_scan(check, None, (F, Q), length)
+    valid = require(finite, "`F` holds NaN or infinity.")
+    valid *= require(symmetric, "`Q` is not symmetric, or it holds NaN or infinity.")
+    if not semidefinite:
         return valid
-    return valid * require(semidefinite, "`Q` is not positive semidefinite.")
+    return valid * require(positive, "`Q` is not positive semidefinite.")
 
 
 def roots_of(Q: Blocks) -> Blocks:

@@ -33,8 +33,8 @@ from ..._numerics.dense import stacked_matmul as times
 from ..._numerics.white import split, white_noise
 from . import sweeps
 from .model import Readings, apart, beside, roots_of, verify_steps
-from .smoother import ReadingsFactor, Smoother
-from .sweeps import Blocks, Smoothed, States
+from .smoother import ReadingsFactor, Smoother, as_data
+from .sweeps import Blocks, Data, Smoothed, States
 
 
 class StateSpace(Operator):
@@ -126,10 +126,16 @@ class StateSpace(Operator):
         return self.replace(P0=guarded(self.P0, valid))
 
     def verify(self, need: Need, rows: Rows) -> Guard:
+        """Whatever reads the steps checks their symmetry in the same pass."""
+        return 1.0 if need is Need.SYMMETRIC else self._verify(True)
+
+    def _verify(self, semidefinite: bool) -> Guard:
+        need = Need.SEMIDEFINITE if semidefinite else Need.SYMMETRIC
         with about("`P0`"):
-            valid = verified(self.P0, need) * general.verified_variances(self.P0)
-        valid *= verify_steps(self.F, self.Q, densified(self.P0), need)
-        if self.white is None or need is Need.SYMMETRIC:
+            valid = verified(self.P0, need)
+        start = densified(self.P0)
+        valid *= verify_steps(self.F, self.Q, start, self.steps, semidefinite)
+        if self.white is None or not semidefinite:
             return valid
         return valid * require(self.white >= 0, NOT_SEMIDEFINITE)
 
@@ -192,19 +198,22 @@ class StateSpace(Operator):
         return self.replace(white=None).plus_noise(blocks)
 
     def smoother(
-        self, more: Readings | None = None, need: Need = Need.SEMIDEFINITE
+        self,
+        more: Readings | None = None,
+        need: Need = Need.SEMIDEFINITE,
+        data: Data | None = None,
     ) -> Smoother:
         def make() -> Smoother:
             empty = jnp.zeros((1, 0, self.P0.shape[0]), self.dtype)
             given = self.given or Readings(empty, empty[..., 0], empty[..., 0] > 0)
             given = given if more is None else given.then(more)
-            checks = Need.SEMIDEFINITE if self.declared or more else Need.SYMMETRIC
-            valid = verified(self, checks) if checks is Need.SEMIDEFINITE else 1.0
+            # A multiple of either sign still has products and a diagonal.
+            valid = self._verify(self.declared or more is not None)
             start = dense.symmetrize(densified(self.P0))
-            found = Smoother.of(self.F, self.Q, start, given, self.steps, need)
+            found = Smoother.of(self.F, self.Q, start, given, self.steps, need, data)
             return found._replace(valid=found.valid * valid)
 
-        return effort.once((self, more, need), make)
+        return effort.once((self, more, need, data), make)
 
     def matmul(self, x: Columns) -> Columns:
         smoother, forces = (
@@ -225,7 +234,12 @@ class StateSpace(Operator):
         def smooth() -> Smoothed:
             smoother = self.smoother()
             found = smoother.smoothed()
-            return found._replace(covariances=smoother.settled(*found[:2]))
+            valid = smoother.verify_variances(found.variances, found.terms)
+            return found._replace(
+                covariances=valid * smoother.settled(found.covariances),
+                variances=valid
+                * self._unless_known(found.variances[..., None])[..., 0],
+            )
 
         return effort.once((self, Smoothed), smooth)
 
@@ -236,9 +250,12 @@ class StateSpace(Operator):
         return times(jnp.roll(self.output, -shift, 0), times(blocks, self.output.mT))
 
     def diagonal(self) -> Vector:
-        own = jnp.diagonal(
-            self._between(self._smoothed().covariances, 0), 0, 1, 2
-        ).ravel()
+        found = self._smoothed()
+        own = found.variances.ravel()
+        if self.output is not None:
+            own = jnp.sum(
+                times(self.output, found.covariances) * self.output, 2
+            ).ravel()
         if self.given is not None:
             with about("covariance"):
                 own = positive(own, lax.stop_gradient(self._terms()))
@@ -277,6 +294,14 @@ class StateSpace(Operator):
     def factor_of_readings(self, readings: Readings, need: Need) -> ReadingsFactor:
         before = None if self.given is None else self.smoother()
         return ReadingsFactor(self.smoother(readings, need), before)
+
+    def log_density(self, readings: Readings, residual: Vector) -> Scalar:
+        """That of these readings, in one pass and less its 2π's."""
+        first = 0 if self.given is None else self.given.H.shape[1]
+        data = as_data(residual[:, None], self.steps, first)
+        whole = self.smoother(readings, Need.DEFINITE, data)
+        before = 0 if self.given is None else self.smoother().logdet()
+        return -0.5 * (whole.inv_quad(data)[0] + whole.logdet() - before)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         """Simulate the chain, and update that draw as in Matheron's rule."""

@@ -4,7 +4,7 @@ A filter loses the variances that follow a vague start. So a careful attempt tak
 wide part of the start out, as unknowns that are fitted afterwards (de Jong 1991).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,26 +55,43 @@ class Smoother(NamedTuple):
     scale: Float[Array, "T p"]
     """The magnitude of each reading, apart from a vague start."""
     valid: Scalar
+    expected: tuple[Data, Data] | None
+    """Data that were known in advance, and their innovations."""
 
     @classmethod
     def of(
-        cls, F: Blocks, Q: Blocks, P0: Array, given: Readings, steps: int, need: Need
+        cls,
+        F: Blocks,
+        Q: Blocks,
+        P0: Array,
+        given: Readings,
+        steps: int,
+        need: Need,
+        data: Data | None,
     ) -> "Smoother":
         H, noise, seen = given
         blank, wide = jnp.zeros((steps, H.shape[1]), Q.dtype), None
         scale, jitter = blank, blank
+        along = jnp.zeros((1, H.shape[1], 1), Q.dtype) if data is None else data
 
-        def filtered(*model: Array) -> tuple[Gains, Array]:
+        def filtered(*model: Array) -> tuple[Gains, Array, Any]:
             *chain, variances = model
-            return sweeps.covariances(
-                *chain, jnp.where(seen, variances, jnp.inf), steps
-            )
+            variances = jnp.where(seen, variances, jnp.inf)
+            *found, innovations = sweeps.covariances(*chain, variances, along, steps)
+            return *found, None if data is None else (data, innovations)  # type: ignore[return-value]
 
         if not H.shape[1] or not effort.reached(Effort.CAREFUL):
-            model, sizes = filtered(F, Q, P0, H, noise)
+            model, sizes, expected = filtered(F, Q, P0, H, noise)
             valid = _verify_digits(model, sizes, seen)
             return cls(
-                model, Q, given, None, jitter, scale, jnp.asarray(valid, Q.dtype)
+                model,
+                Q,
+                given,
+                None,
+                jitter,
+                scale,
+                jnp.asarray(valid, Q.dtype),
+                expected,
             )
 
         spread = _spread(F, Q, P0)
@@ -107,14 +124,16 @@ class Smoother(NamedTuple):
                 lambda: jnp.zeros((), Q.dtype),
             )
             jitter = lax.stop_gradient(raised(level))
-        model, sizes = filtered(F, Q, P0, H, noise + jitter)
+        model, sizes, expected = filtered(F, Q, P0, H, noise + jitter)
         with about("covariance"):
             valid = require(is_definite(model), SINGULAR)
         valid *= _verify_digits(model, sizes, seen & ~tight)
-        data = jnp.zeros((1, H.shape[1], len(P0)), Q.dtype)
+        none = jnp.zeros((1, H.shape[1], len(P0)), Q.dtype)
         unit = jnp.eye(len(P0), dtype=Q.dtype)
-        start = Start(*sweeps.forward(model, wide, data), unit)
-        return cls(model, Q, given, start, jitter, scale, jnp.asarray(valid, Q.dtype))
+        start = Start(*sweeps.forward(model, wide, none), unit)
+        return cls(
+            model, Q, given, start, jitter, scale, jnp.asarray(valid, Q.dtype), expected
+        )
 
     def whitened(self, innovations: Data) -> Columns:
         root = roundoff.safe_sqrt(self.model.weights)[..., None]
@@ -140,6 +159,8 @@ class Smoother(NamedTuple):
         """The filter at the best start, and that start's own distance."""
         origin = jnp.zeros((self.Q.shape[-1], data.shape[-1]), data.dtype)
         means, innovations = sweeps.forward(self.model, origin, data, forces)
+        if self.expected is not None and self.expected[0] is data and forces is None:
+            innovations = self.expected[1]
         if self.start is None:
             return means, innovations, jnp.zeros((), data.dtype)
         start = self._fitted()[0]
@@ -174,7 +195,7 @@ class Smoother(NamedTuple):
         plain = found = sweeps.smoothed(self.model, self.Q)
         # The rounding of N is that of its largest entries, and P multiplies it twice.
         most = jnp.max(found.information, axis=0)
-        wide = jnp.any(jnp.diagonal(self.model.filtered, 0, 1, 2) * most > 1e4, axis=1)
+        wide = jnp.any(self.model.narrowed * most > 1e4, axis=1)
         valid = self.valid
         if self.start is None:
             valid *= unless_doubtful(~wide)
@@ -189,6 +210,7 @@ class Smoother(NamedTuple):
             A = start.means + later
             found = Smoothed(
                 found.covariances + times(A, A.mT),
+                found.variances + jnp.sum(A**2, axis=2),
                 found.terms + jnp.sum(A**2, axis=2),
                 found.information,
                 found.lagged + times(jnp.roll(A, -1, 0), A.mT),
@@ -196,19 +218,24 @@ class Smoother(NamedTuple):
             )
         return Smoothed(*(valid * x for x in found))
 
-    def settled(self, covariances: Blocks, terms: Float[Array, "T d"]) -> Blocks:
-        """With exact zeros for the states that are known, if the rest are sound."""
+    def verify_variances(self, variances: Array, terms: Float[Array, "T d"]) -> Guard:
+        """Doubt those that have cancelled, and refuse those that are lost."""
         _, noise, seen = self.readings
         if not noise.shape[1]:
-            return covariances
-        known, variances = self.readings.known(), jnp.diagonal(covariances, 0, 1, 2)
-        terms = lax.stop_gradient(terms)
+            return 1.0
+        known, terms = self.readings.known(), lax.stop_gradient(terms)
         valid = unless_cancelled(jnp.where(known, terms, variances), terms, 1, True)
         least = 16 * roundoff.arithmetic_epsilon(terms.dtype) * terms
         tight = jnp.any(seen & (noise < roundoff.leeway(terms.dtype) * self.scale))
-        valid *= require(known | tight | ~(jnp.abs(variances) < least), TOO_UNEVEN)
+        return valid * require(
+            known | tight | ~(jnp.abs(variances) < least), TOO_UNEVEN
+        )
+
+    def settled(self, covariances: Blocks) -> Blocks:
+        """With exact zeros for the states that are known."""
+        known = self.readings.known()
         fixed = known[:, :, None] | known[:, None]
-        return valid * (covariances - lax.stop_gradient(fixed * covariances))
+        return covariances - lax.stop_gradient(fixed * covariances)
 
 
 def _spread(F: Blocks, Q: Blocks, P0: Array) -> Vector:
@@ -239,6 +266,12 @@ def _verify_digits(model: Gains, sizes: Array, seen: Array) -> Guard:
     return require(~(loss * roundoff.arithmetic_epsilon(loss.dtype) > 0.01), TOO_UNEVEN)
 
 
+def as_data(rhs: Columns, steps: int, first: int) -> Data:
+    """By step, after zeros for the `first` readings of each."""
+    own = rhs.reshape(steps, len(rhs) // steps, rhs.shape[1])
+    return jnp.pad(own, ((0, 0), (first, 0), (0, 0)))
+
+
 class ReadingsFactor(Factor):
     """The factor of the last readings of each step, given any that come before them."""
 
@@ -263,9 +296,8 @@ class ReadingsFactor(Factor):
         return ~self.own(self.whole.readings.seen)[:, None] * rhs
 
     def data(self, rhs: Columns) -> Data:
-        steps, p = self.whole.model.weights.shape
-        own = rhs.reshape(steps, p - self._first, rhs.shape[1])
-        return jnp.pad(own, ((0, 0), (self._first, 0), (0, 0)))
+        steps, _ = self.whole.model.weights.shape
+        return as_data(rhs, steps, self._first)
 
     def solve(self, rhs: Columns) -> Columns:
         return self.own(self.whole.solve(self.data(rhs))[1]) + self._hidden(rhs)

@@ -35,6 +35,8 @@ class Gains(NamedTuple):
     filtered: Blocks
     predicted: Float[Array, "T d"]
     """The variances before each step's readings."""
+    narrowed: Float[Array, "T d"]
+    """Those after them."""
 
 
 def _sweep(
@@ -62,18 +64,24 @@ def _inner(a: Array, b: Array) -> Array:
     return matmul(a[None], b[:, None])[0, 0]
 
 
-def covariances(
-    F: Blocks, Q: Blocks, P0: Array, H: Rows, noise: Array, length: int
-) -> tuple[Gains, Float[Array, "T p"]]:
-    """The gains, and the size of the terms of each innovation's variance.
+def _innovate(mean: Array, h: Array, gain: Array, y: Array) -> tuple[Array, Array]:
+    innovation = y - matmul(h[None], mean)[0]
+    return mean + gain[:, None] * innovation, innovation
 
-    An infinite noise marks a reading that was not seen.
+
+def covariances(
+    F: Blocks, Q: Blocks, P0: Array, H: Rows, noise: Array, data: Data, length: int
+) -> tuple[Gains, Float[Array, "T p"], Data]:
+    """The gains, the size of each innovation's terms, and the innovations of `data`.
+
+    An infinite noise marks a reading that was not seen. Data that come along cost next
+    to nothing, since each step has to wait for a division.
     """
     joseph = effort.is_careful()
 
-    def read(P: Array, row: tuple) -> tuple:
-        h, variance = row
-        cross, size = _times(P, h), _inner(h * h, jnp.diagonal(P))
+    def read(state: tuple, row: tuple) -> tuple:
+        (P, mean), (h, variance, y) = state, row
+        cross, size = _times(P, h), _inner(h * h, dense.diagonal(P))
         total = _inner(h, cross) + variance
         weight = jnp.where(total == 0, jnp.inf, total) ** -1
         gain = weight * cross
@@ -81,21 +89,18 @@ def covariances(
         if joseph:  # It keeps the digits of a variance that is nearly all explained.
             own = jnp.where(weight == 0, 0, variance)
             P -= (_times(P, h) - own * gain)[:, None] * gain
-        return P, (gain, weight, size)
+        mean, innovation = _innovate(mean, h, gain, y)
+        return (P, mean), (gain, weight, lax.stop_gradient(size), innovation)
 
-    def step(P: Array, now: tuple) -> tuple:
-        (F, Q, *rows), before = now, jnp.diagonal(P)
-        P, (gains, weights, sizes) = _each_row(read, P, tuple(rows))
-        return symmetrize(matmul(matmul(F, P), F.T) + Q), (
-            gains,
-            weights,
-            P,
-            before,
-            sizes,
-        )
+    def step(state: tuple, now: tuple) -> tuple:
+        (F, Q, *rows), before = now, dense.diagonal(state[0])
+        (P, mean), (gains, weights, *rest) = _each_row(read, state, tuple(rows))
+        ahead = symmetrize(matmul(matmul(F, P), F.T) + Q), matmul(F, mean)
+        return ahead, (gains, weights, P, before, dense.diagonal(P), *rest)
 
-    *parts, sizes = _sweep(step, P0, (F, Q, H, noise), length)
-    return Gains(F, H, *parts), sizes
+    start = P0, jnp.zeros((len(P0), data.shape[2]), P0.dtype)
+    *parts, sizes, innovations = _sweep(step, start, (F, Q, H, noise, data), length)
+    return Gains(F, H, *parts), sizes, innovations
 
 
 def forward(
@@ -103,14 +108,9 @@ def forward(
 ) -> tuple[States, Data]:
     """The filtered means and the innovations. A force f tilts the law by `exp(fᵀ x)`."""
 
-    def read(mean: Array, row: tuple) -> tuple:
-        h, gain, y = row
-        innovation = y - matmul(h[None], mean)[0]
-        return mean + gain[:, None] * innovation, innovation
-
     def step(mean: Array, now: tuple) -> tuple:
         F, rows, pull = now
-        mean, innovations = _each_row(read, mean, rows)
+        mean, innovations = _each_row(lambda x, row: _innovate(x, *row), mean, rows)
         mean = mean if pull is None else mean + matmul(*pull)
         return matmul(F, mean), (mean, innovations)
 
@@ -144,6 +144,8 @@ def backward(
 
 class Smoothed(NamedTuple):
     covariances: Blocks
+    variances: Float[Array, "T d"]
+    """Their diagonals, which cost less on their own."""
     terms: Float[Array, "T d"]
     """The size of what was subtracted to give their diagonals."""
     information: Float[Array, "T d"]
@@ -167,13 +169,15 @@ def smoothed(model: Gains, Q: Blocks) -> Smoothed:
     def step(later: Array, now: tuple) -> tuple:
         F, Q, P, predicted, rows = now
         pulled = matmul(later, F)
-        N = symmetrize(matmul(F.T, pulled))
-        own = symmetrize(P - matmul(P, matmul(N, P)))
-        information = jnp.abs(jnp.diagonal(N))
+        N = symmetrize(matmul(pulled.T, F))
+        share = matmul(N, P)
+        own = symmetrize(P - matmul(P, share))
+        variances = dense.diagonal(P) - jnp.sum(P * share, axis=0)
+        information = jnp.abs(dense.diagonal(N))
         terms = jnp.abs(predicted) + _times(P * P, information)
         lagged = matmul(F, own) - matmul(Q, matmul(pulled, P))
         N, diagonal = _each_row(read, N, rows, True)
-        return N, Smoothed(own, terms, information, lagged, diagonal)
+        return N, Smoothed(own, variances, terms, information, lagged, diagonal)
 
     P, rows = model.filtered, (model.H, model.gains, model.weights)
     inputs = model.F, Q, P, model.predicted, rows
@@ -208,7 +212,10 @@ def across_gaps(
     inputs = model.F, Q, P, wide.at[-1].set(False), usual
     own, lagged = _sweep(step, jnp.zeros_like(P[0]), inputs, len(P), True)
     terms = jnp.where(wide[:, None], jnp.abs(model.predicted), found.terms)
-    return found._replace(covariances=own, terms=terms, lagged=lagged)
+    variances = jnp.diagonal(own, 0, 1, 2)
+    return found._replace(
+        covariances=own, variances=variances, terms=terms, lagged=lagged
+    )
 
 
 def propagated(F: Blocks, start: Array, shocks: States | None, length: int) -> States:
