@@ -76,7 +76,7 @@ def test_a_vague_start_keeps_its_variances(start, dtype):
 
 
 def structural(y, variances, **options):
-    """statsmodels' trend and season, its exact diffuse smoother, and the same as ours."""
+    """statsmodels' exact diffuse smoother of a trend and season, and our model."""
     model = sm.tsa.UnobservedComponents(
         y, "lltrend", seasonal=4, use_exact_diffuse=True, **options
     )

@@ -60,7 +60,7 @@ updates = Rules()
 """`(prior covariance, Evidence)` to an `Update`, where the pair has a closed form."""
 
 improper_updates = Rules()
-"""The same in place of the covariance form, if the prior may be flat. It is internal."""
+"""The same in place of the covariance form, for a flat prior. It is internal."""
 
 conversions = Rules()
 """`(lineax operator, None)` to the same as an `Operator`. It is internal."""

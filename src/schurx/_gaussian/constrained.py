@@ -94,7 +94,7 @@ class _Corrections(NamedTuple):
     added: Columns
 
     def move(self, x: Columns) -> tuple[Columns, Float[Array, " c"]]:
-        """Means of the field as means of the whole, and what that adds to a distance."""
+        """The field's means as those of the whole, and what that adds to a distance."""
         off = self.constraint.whiten(matmul(self.cov.basis.T, x))
         x = x - matmul(self.removed, off)
         pull = self.slack.whiten(self.cov.anchors.take(x))
@@ -106,7 +106,7 @@ class _Corrections(NamedTuple):
 
 
 class Constrained(Operator):
-    """`gain` times a `field`, given `basisᵀ x = 0` and less the springs on `anchors`."""
+    """`gain` times a `field`, given `basisᵀ x = 0`, less the springs on `anchors`."""
 
     field: Operator
     basis: Columns

@@ -82,7 +82,7 @@ def estimate(
     data: Data,
     respond: Callable[[Data], tuple[Columns, Data]],
 ) -> Estimate:
-    """`respond` gives the shifts and weights of columns of data, were there no trend."""
+    """`respond` gives the shifts and weights of columns of data, with no trend."""
     start, count = trend.rough_fit(data), data.shape[1]
     rest, graded = data - matmul(trend.read, start), trend.graded(directions.values)
     before, after = (jnp.max(jnp.abs(x), axis=0, initial=0) for x in (data, rest))
@@ -103,7 +103,7 @@ def estimate(
 
 
 class _Proper:
-    """The update of z: by the structure's own method if it has one, else by a factor."""
+    """The update of z: by the structure's own method, or else by a factor."""
 
     cov: Operator
     factor: Factor | None = None

@@ -60,7 +60,7 @@ class Model(NamedTuple):
 def for_each_data_set(
     function: Callable[[Model], tuple[Array, T]], model: Model
 ) -> tuple[Array, T]:
-    """An array for each data set of a batch, and a covariance that all of them share."""
+    """An array for each data set of a batch, and the covariance that they share."""
     batch = model.batch
     if not batch:
         return function(model)

@@ -39,9 +39,9 @@ def root(cov: MatrixLike) -> Operator:
     structure of roots. Any other structure gives a lazy R, whose product costs what a
     draw does; p may then exceed n.
 
-    `LowRankUpdate(0, U)` and its posteriors give k columns, `U T` with T symmetric. If U
-    holds the scaled anomalies of an ensemble, those are the analysis anomalies of the
-    ensemble transform Kalman filter.
+    `LowRankUpdate(0, U)` and its posteriors give k columns, `U T` with T symmetric. If
+    U holds the scaled anomalies of an ensemble, those are the analysis anomalies of
+    the ensemble transform Kalman filter.
 
     Examples:
         >>> import schurx as sx

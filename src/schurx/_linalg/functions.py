@@ -28,6 +28,7 @@ from .._core.inverse import Inverse, invert
 from .._core.operator import Operator, diagonal_of
 from .._core.refusal import PRECISION, Guard, about, guard_of, is_traced, require_finite
 from .._core.restriction import masked
+from .._core.rows import Rows
 from .._core.stored import Stored
 
 
@@ -127,12 +128,12 @@ def entries(A: MatrixLike, rows: VectorLike, cols: VectorLike) -> Array:
         as_rows(xp.broadcast_to(x, shape).ravel(), name, size, repeats=True)
         for x, name, size in zip(pair, ("rows", "cols"), operator.shape, strict=True)
     )
-    return _entries(operator, down.index, across.index, first * second).reshape(shape)
+    return _entries(operator, down, across, first * second).reshape(shape)
 
 
 @checked
-def _entries(operator: Operator, rows: Array, columns: Array, valid: Guard) -> Vector:
-    return valid * operator._pairs(rows, columns)
+def _entries(operator: Operator, rows: Rows, columns: Rows, valid: Guard) -> Vector:
+    return valid * operator._pairs(rows.indices(), columns.indices())
 
 
 def trace(A: MatrixLike) -> Scalar:

@@ -20,7 +20,7 @@ SMALL = 8
 # Past this many rows, a pass over memory costs more than the code to avoid it.
 LARGE = 256
 
-# Unrolled code is slow to compile, and pays only in the loops and stacks of a structure.
+# Unrolled code is slow to compile, and pays only in a structure's loops and stacks.
 unrolling = jax.make_user_context(False)
 
 

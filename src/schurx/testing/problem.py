@@ -173,7 +173,7 @@ class Problem:
         }
 
     def predictions(self) -> dict[str, tuple[Callable, Callable]]:
-        """Of `J x` from a noisy reading of every variable, and of each from the rest."""
+        """Of `J x` from a reading of every variable, and of each from the rest."""
         n, loc, y, J, F, noise = self.n, self.loc, self.y, self.J, self.F, 0.5 * self.t
 
         def ours(A: Any, trend: Any) -> tuple:

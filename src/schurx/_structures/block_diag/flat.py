@@ -59,7 +59,7 @@ def _(operator: BlockDiag) -> Flat | None:
 
 @convert.register(BlockDiag)
 def _convert(value: BlockDiag, name: str, dtype: np.dtype) -> Operator:
-    """Many flat blocks stay in their places, for as long as the work keeps to blocks."""
+    """Many flat blocks stay in their places, while the work keeps to blocks."""
     operator = convert.dispatch(Operator)(value, name, dtype)
     few = isinstance(operator, BlockDiag) and sizes.is_small(_count(operator))
     return (few and moved_out(operator)) or operator

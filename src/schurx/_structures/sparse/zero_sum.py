@@ -43,10 +43,11 @@ DIFFERENT_SUBSPACES = "The two fields have different connected components."
 def intrinsic(Q: MatrixLike, *, null_space: MatrixLike | None = None) -> Operator:
     """The covariance `Q⁺` of a field that has no part in the null space of `Q`.
 
-    For a Laplacian, that is the ICAR prior: it sums to zero on each component. An isolated node is zero. There is no jitter: one node of
-    each component is pinned and the field is then centred, at the cost of one sparse
-    factorisation. With c components, `log_prob` is the density of the centred
-    `x − loc` in n − c dimensions, and `logdet` is `−log pdet Q`.
+    For a Laplacian that is the ICAR prior, which sums to zero on each component. An
+    isolated node is zero. There is no jitter: one node of each component is pinned and
+    the field is then centred, at the cost of one sparse factorisation. With c
+    components, `log_prob` is the density of the centred `x − loc` in n − c dimensions,
+    and `logdet` is `−log pdet Q`.
 
     Args:
         Q: A symmetric n × n matrix whose rows sum to zero, as from `graph_precision`.

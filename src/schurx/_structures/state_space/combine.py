@@ -68,7 +68,8 @@ def by_steps(
 ) -> tuple[StateSpace, Readings, Evidence, Guard] | None:
     """Evidence as independent readings, of a chain that holds any other noise."""
     data, T = evidence.by_variable() or evidence, prior.steps
-    (m, _), noise, valid = data.design.shape, data.noise, 1.0
+    (m, _), noise = data.design.shape, data.noise
+    valid: Guard = 1.0
     if m % T or not m:
         return None
     H = blocks_of(data.design, T)
@@ -129,7 +130,7 @@ def _update(prior: StateSpace, evidence: Evidence) -> Update | None:
 
 @rules.updates.register(Scaled, priority=20)
 def _update_a_multiple(prior: Scaled, evidence: Evidence) -> Update | None:
-    """A posterior's multiple is that of its prior, given readings with as much more noise."""
+    """A multiple of a posterior is that of its prior, and of its noise."""
     chain = prior.parent
     if not isinstance(chain, StateSpace) or chain.given is None:
         return None

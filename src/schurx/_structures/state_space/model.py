@@ -84,7 +84,7 @@ def own_scale(Q: Blocks) -> Float[Array, " d"]:
 def verify_steps(
     F: Blocks, Q: Blocks, P0: Array, steps: int, semidefinite: bool
 ) -> Guard:
-    """`P − F P Fᵀ` holds the round-off of P, for which the widest of the rest stands."""
+    """`P − F P Fᵀ` holds the round-off of P. The widest variance stands for it."""
     F, Q, P0 = lax.stop_gradient((F, Q, P0))
     scale = jnp.abs(dense.diagonal(P0))
     if not effort.is_provisional(Q.dtype, refinable=True):

@@ -1,4 +1,4 @@
-"""The covariance of a Markov chain, of its posteriors, and of what is read from them."""
+"""The covariance of a Markov chain, its posteriors, and what is read from them."""
 
 import operator
 
@@ -324,7 +324,8 @@ class StateSpace(Operator):
         return valid * draws
 
     def plan(self) -> str:
-        return f"Kalman filter along T = {self.steps} steps of d = {self.P0.shape[0]} states, O(Td³)"
+        d = self.P0.shape[0]
+        return f"Kalman filter along T = {self.steps} steps of d = {d} states, O(Td³)"
 
     def _subtracts(self) -> bool:
         return self.given is not None
@@ -353,14 +354,14 @@ def _factor(part: Masked, need: Need) -> Factor:
 def _as_blocks(
     value: MatrixLike, name: str, dtype: np.dtype, d: int, lengths: set[int]
 ) -> Blocks:
-    """With a first axis of length 1 if they do not vary. It notes the steps if they do."""
+    """With a first axis of length 1 if they do not vary, or else noting the steps."""
     if is_operator(value):
         value = densified(as_covariance(value, name, dtype))
     blocks = as_array(value, name, dtype)
     if blocks.ndim not in (2, 3) or blocks.shape[-2:] != (d, d) or d == 0:
         raise ValueError(
-            f"`{name}` has shape {blocks.shape}, but beside `P0` it needs ({d}, {d}) or "
-            f"(T − 1, {d}, {d})."
+            f"`{name}` has shape {blocks.shape}, but beside `P0` it needs ({d}, {d}) "
+            f"or (T − 1, {d}, {d})."
         )
     if blocks.ndim == 2:
         return blocks[None]

@@ -32,8 +32,8 @@ from .model import Readings, own_scale
 from .sweeps import Blocks, Data, Gains, Smoothed, States
 
 TOO_UNEVEN = (
-    "The chain is so much wider at some steps than its readings leave it at others that "
-    "rounding loses the narrower variances."
+    "The chain is so much wider at some steps than its readings leave it at others "
+    "that rounding loses the narrower variances."
 )
 
 
@@ -75,9 +75,11 @@ class Smoother(NamedTuple):
         along = jnp.zeros((1, H.shape[1], 1), Q.dtype) if data is None else data
 
         def filtered(*model: Array) -> tuple[Gains, Array, Any]:
-            *chain, variances = model
+            F, Q, P0, H, variances = model
             variances = jnp.where(seen, variances, jnp.inf)
-            *found, innovations = sweeps.covariances(*chain, variances, along, steps)
+            *found, innovations = sweeps.covariances(
+                F, Q, P0, H, variances, along, steps
+            )
             return *found, None if data is None else (data, innovations)  # type: ignore[return-value]
 
         if not H.shape[1] or not effort.reached(Effort.CAREFUL):
@@ -257,7 +259,7 @@ def _narrowed(P0: Array, cap: Vector) -> tuple[Array, Array]:
 
 
 def _verify_digits(model: Gains, sizes: Array, seen: Array) -> Guard:
-    """The rounding of a wide step stays in the filter, and must not rival a later one."""
+    """The rounding of a wide step stays, and must not rival a later variance."""
     weights, widest = lax.stop_gradient((model.weights, jnp.max(sizes, axis=0)))
     loss = jnp.max(jnp.where(seen, weights, 0), axis=0) * widest
     loss = jnp.where(jnp.all(~seen | (weights > 0), axis=0), loss, jnp.inf)

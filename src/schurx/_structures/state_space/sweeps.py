@@ -106,7 +106,7 @@ def covariances(
 def forward(
     model: Gains, start: Array, data: Data, forces: States | None = None
 ) -> tuple[States, Data]:
-    """The filtered means and the innovations. A force f tilts the law by `exp(fᵀ x)`."""
+    """The filtered means and innovations. A force f tilts the law by `exp(fᵀ x)`."""
 
     def step(mean: Array, now: tuple) -> tuple:
         F, rows, pull = now
