@@ -79,7 +79,7 @@ def test_conforms(name, way, hand, monkeypatch):
             if way != "eager":
                 patch.setattr(fallback.InFloat64, "run", without_the_fallback)
             check()
-    except AssertionError:
+    except (AssertionError, RuntimeError):  # lineax raises on NaN.
         check()
 
 

@@ -241,3 +241,66 @@ def test_cost_is_linear_and_the_program_does_not_grow():
         len([*equations(jax.make_jaxpr(everything)(t).jaxpr)]) for t in (short, long)
     ]
     assert sizes[1] < 1.05 * sizes[0]
+
+
+@exhaustive
+@pytest.mark.parametrize("as_a_chain", [True, False])
+def test_derivatives_in_a_small_noise_after_a_flat_start(as_a_chain):
+    """The two steps of a walk have the covariance `[[1 + 2r, −r], [−r, 1 + 2r]]`."""
+    walk = np.minimum.outer(np.arange(3.0), np.arange(3)) + sx.flat([1, 1, 1])
+    walk = sx.StateSpace([[1]], [[1]], sx.flat([1]), steps=3) if as_a_chain else walk
+
+    def evidence(noise):
+        return sx.log_evidence(0, walk, None, [0, 1, 3], noise)
+
+    both = jax.jit(
+        lambda noise: (jax.grad(evidence)(noise), jax.hessian(evidence)(noise))
+    )
+    for noise in (1e-6, 3e-8, 1e-12):
+        assert_close(both(noise), (1, -4), 1e-4)
+
+
+@exhaustive
+def test_a_mode_that_dies_before_the_first_reading_is_not_lost():
+    F, Q, y = np.array([[1, 1], [0, 0.5]]), np.diag([0.1, 0.01]), normal(10)
+
+    def evidence(gap):
+        chain = sx.StateSpace(F, Q, sx.flat(np.eye(2)), steps=gap + 10)
+        return sx.log_evidence(0, chain, slice(2 * gap, None, 2), y, 0.1)
+
+    assert_close(evidence(25), evidence(0) + 25 * np.log(2), 1e-7)
+    with pytest.raises(ValueError, match="died away"):
+        evidence(50)
+
+
+@exhaustive
+def test_a_jump_leaves_the_steps_around_it_as_they_were():
+    def last(Q, y):
+        chain = sx.StateSpace(TREND, Q, sx.flat(np.eye(2)))
+        means, covs = sx.kalman_filter(0, chain, slice(0, None, 2), y, 0.1)
+        return means[-1], covs[-1], covs[0, 0, 0]
+
+    Q, y = np.tile(np.diag([0.1, 0.01]), (39, 1, 1)), normal(40)
+    Q[30] = 1e11 * np.eye(2)
+    assert_close(last(Q, y), last(Q[31:], y[31:]), 1e-3)
+    Q[30] *= 1e5
+    with pytest.raises(ValueError, match="so much wider"):
+        last(Q, y)
+
+
+@exhaustive
+def test_a_state_that_the_data_determine_early_has_a_finite_variance():
+    F = scipy.linalg.block_diag(TREND, [[-1, -1, -1], [1, 0, 0], [0, 1, 0]])
+    chain = sx.StateSpace(F, np.diag([0.1, 0, 0.01, 0, 0]), sx.flat(np.eye(5)), steps=5)
+    H, seen = np.kron(np.eye(5), [1, 0, 1, 0, 0]), np.arange(5) % 4 == 0
+    covs = sx.kalman_filter(0, chain, H, np.ones(5), 0.1, mask=seen)[1]
+    assert_close(covs[4, 1, 1], (0.4 + 0.02 + 0.2) / 16)
+    assert covs[4, 0, 0] == np.inf
+
+
+@exhaustive
+def test_exact_readings_of_a_line():
+    line = sx.StateSpace(TREND, np.zeros((2, 2)), sx.flat(np.eye(2)), steps=4)
+    assert_close(sx.observe(0, line, [0, 2, 6], [1, 3, 7])[0][4:6], [5, 2], 1e-7)
+    with pytest.raises(ValueError, match="contradict"):
+        sx.observe(0, line, [0, 2, 6], [1, 3, 8])

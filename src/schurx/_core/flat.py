@@ -219,6 +219,8 @@ def is_lifting(base: Operator, rows: int, exact: bool) -> bool:
     That changes no answer. It makes the covariance of `exact` data definite where the
     rest of the prior is singular, as a Brownian motion is at its start.
     """
+    if not base._needs_lifting:
+        return False
     at_hand = is_dense(base) or isinstance(base, Diagonal)
     if base._stored is None and (sizes.is_small(rows) or (exact and at_hand)):
         return effort.reached(Effort.CAREFUL)

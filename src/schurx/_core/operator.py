@@ -61,6 +61,8 @@ class Operator(Module, lx.AbstractLinearOperator):
 
     _plain: ClassVar[bool] = False
     _on_a_subspace: ClassVar[bool] = False
+    _needs_lifting: ClassVar[bool] = True
+    """False if it gives its own flat directions a finite variance too."""
 
     def __check_init__(self) -> None:
         object.__setattr__(self, "_ranks", self._parts()[0])

@@ -39,13 +39,14 @@ from .._core.refusal import (
     require,
     require_finite,
     unless_cancelled,
+    unless_doubtful,
 )
 from .._core.restriction import principal
 from .._core.rows import Rows
 from .._core.stored import Stored
 from .._core.trend import Fit, Trend
 from .._core.zero import Zero
-from .._numerics import effort, sizes
+from .._numerics import effort, roundoff, sizes
 from .._numerics.batching import each_and_first
 from .._numerics.dense import matmul
 from .covariance_form import Data, innovation_cov
@@ -170,6 +171,7 @@ class _Solution(NamedTuple):
     estimate: Estimate
     whole: Flat
     """The posterior covariance."""
+    valid: Guard
 
     @classmethod
     def of(
@@ -182,10 +184,15 @@ class _Solution(NamedTuple):
         if lifting and isinstance(base, Inverse):
             base = base.factorised()
         seen = directions.through(evidence.design).take(evidence.mask)
-        trend = Trend.of(seen, _variances(base, evidence, lifting))
+        stiff, variances = _stiffness(base, evidence, lifting)
+        if lift and not effort.is_careful():
+            valid *= unless_doubtful(
+                ~(stiff & roundoff.is_differentiated(evidence.noise))
+            )
+        trend = Trend.of(seen, variances)
         if lifting:
             columns = trend.live * trend.graded(directions.values)
-            base = lifted(base, evidence.has_exact_rows() * columns)
+            base = lifted(base, (stiff | evidence.has_exact_rows()) * columns)
             evidence, stored = evidence.replace(earlier=None), None
         alone = isinstance(prior.base, Zero) and not (lifting or exact)
         proper = _Proper(prior.base if alone else base, evidence, stored)
@@ -196,7 +203,7 @@ class _Solution(NamedTuple):
 
         found = estimate(trend, directions, evidence.residual[:, None], respond)
         finite = LowRankUpdate(proper.cov, valid * evidence.settled(found.spread))
-        return cls(proper, found, Flat(finite, found.flat))
+        return cls(proper, found, Flat(finite, found.flat), valid)
 
     @classmethod
     def of_zeros(cls, prior: Flat, evidence: Evidence) -> "_Solution":
@@ -216,7 +223,7 @@ class _Solution(NamedTuple):
 
     def shift(self) -> Vector:
         found, proper = self.estimate, self.proper
-        valid = guard_of(self.whole.base.U) * guard_of(found.weights)  # type: ignore[attr-defined]
+        valid = self.valid * guard_of(found.spread) * guard_of(found.weights)
         if proper.factor is not None:
             form, weights = proper.cov.form(), found.weights[:, 0]  # type: ignore[attr-defined]
             data = proper.evidence.replace(residual=found.detrended[:, 0])
@@ -228,18 +235,36 @@ class _Solution(NamedTuple):
 
     def log_evidence(self) -> Scalar:
         found = self.estimate
-        distance = guard_of(found.shifts) * jnp.sum(found.detrended * found.weights)
+        distance = (
+            guard_of(found.shifts)
+            * self.valid
+            * jnp.sum(found.detrended * found.weights)
+        )
         return self.proper.constant() - 0.5 * (distance + found.fit.log_volume())
 
 
-def _variances(base: Operator, evidence: Evidence, needed: bool) -> Readings | None:
-    """How widely each reading varies, which a careful attempt weighs it by."""
+def _stiffness(
+    base: Operator, evidence: Evidence, lifting: bool
+) -> tuple[Array, Readings | None]:
+    """Whether a reading that only the trend explains outweighs all others by far.
+
+    Also how widely each reading varies, which a careful attempt weighs it by.
+    """
+    rows, noise, stiff = evidence.rows, evidence.variances, jnp.array(False)
+    cheap, wider = (
+        rows is not None and base._has_cheap_diagonal(),
+        jnp.zeros((), base.dtype),
+    )
+    if cheap and rows is not None and noise is not None:
+        own = lax.stop_gradient(rows.take(base.magnitude()))
+        least = jnp.min(jnp.where(own > 0, own, jnp.inf), initial=jnp.inf)
+        bare = evidence.seen & (own == 0) & (noise < 1e-3 * least) & (least < jnp.inf)
+        stiff, wider = jnp.any(bare), jnp.where(bare & lifting, least, 0)
     if not effort.is_careful():
-        return None
-    innovation = innovation_cov(base, evidence)
-    if needed or (base._has_cheap_diagonal() and evidence.rows is not None):
-        return innovation.magnitude()
-    return evidence.variances
+        return stiff, None
+    if lifting or cheap:
+        return stiff, innovation_cov(base, evidence).magnitude() + wider
+    return stiff, noise
 
 
 class FlatPosterior(Posterior):

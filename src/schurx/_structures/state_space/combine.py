@@ -1,20 +1,15 @@
-"""The rules that keep a chain a chain: sums, maps, updates and a flat start."""
+"""The rules that keep a chain a chain: sums, maps and updates."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from ..._core import rules
 from ..._core.algebra import Scaled, add, guarded, scale
-from ..._core.checked import checked
 from ..._core.diagonal import Diagonal
-from ..._core.directions import Directions
 from ..._core.factor import Need, Scalar, Vector
-from ..._core.flat import Flat, convert_with_flat_outside, moved_out
-from ..._core.inputs import convert
 from ..._core.inverse import off_zero
 from ..._core.operator import Operator
 from ..._core.refusal import NOT_SEMIDEFINITE, Guard, guard_of, require
@@ -22,18 +17,15 @@ from ..._core.restriction import Submatrix, principal
 from ..._gaussian.evidence import LOG_2PI, Evidence, Update
 from ..._gaussian.feedback import on_every_variable
 from ..._gaussian.update import update
-from ..._numerics import effort, roundoff, sizes
+from ..._numerics import effort, sizes
 from ..._numerics.dense import stacked_matmul as times
-from . import sweeps
 from .model import Readings, by_step, diagonal_by_step
 from .operator import StateSpace, seen_by_step
-from .sweeps import Blocks
 
 ACROSS_STEPS = (
     "The blocks of `noise` must each belong to one step of the chain, but the indices "
     "of a block span several. Sort the readings by step, with as many in each."
 )
-OVERFLOW = "`F` holds NaN, or it grows a flat direction of the start past any number."
 
 
 @rules.sums.register(StateSpace, Operator, priority=10)
@@ -164,30 +156,3 @@ def _update_a_part(part: Submatrix, evidence: Evidence) -> Update | None:
         return part.rows.take(shift), principal(cov, part.rows)
 
     return Update(posterior, whole.log_evidence)
-
-
-@moved_out.register
-def _(chain: StateSpace) -> Flat | None:
-    start = moved_out(chain.P0)
-    if start is None:
-        return None
-    paths = _paths(chain.F, start.directions, chain.steps)[1]
-    return Flat(chain.replace(P0=start.finite), paths)
-
-
-convert.register(StateSpace, convert_with_flat_outside)
-
-
-@checked
-def _paths(F: Blocks, start: Directions, steps: int) -> tuple[Scalar, Directions]:
-    """Where the chain carries each flat direction of its first state."""
-    paths = sweeps.propagated(F, start.values, None, steps)
-    valid, dtype = require(jnp.isfinite(paths), OVERFLOW), paths.dtype
-    size = jnp.abs(lax.stop_gradient(paths))
-    terms = jnp.concatenate([0 * size[:1], times(jnp.abs(F), size[:-1])])
-    age = jnp.sqrt(jnp.arange(steps, dtype=dtype))[:, None, None]
-    error = lax.collapse(roundoff.arithmetic_epsilon(dtype) * age * terms, 0, 2)
-    found = Directions(
-        lax.collapse(valid * paths, 0, 2), None, lax.stop_gradient(error)
-    )
-    return jnp.asarray(valid, dtype), found.unrounded()

@@ -111,7 +111,8 @@ def _filtered(model: Model) -> tuple[Array, Array]:
         rows = root * jnp.concatenate([seen, innovations], axis=2)
         terms = lax.stop_gradient(root * (terms + jnp.abs(seen)))
         triangles = _triangles(rows, terms, prior_root)
-        means, covs = jax.vmap(_with_unknowns)(means, covs, paths, triangles)
+        blur = jnp.sqrt(jnp.cumsum(jnp.sum(terms**2, axis=1), axis=0))
+        means, covs = jax.vmap(_with_unknowns)(means, covs, paths, triangles, blur)
     if factor.added_jitter() is not None:
         weights = factor.solve(data.residual[:, None])[:, 0]
         valid *= (
@@ -171,23 +172,26 @@ def _triangles(
 
 
 def _with_unknowns(
-    mean: Array, cov: Array, paths: Array, triangle: Array
+    mean: Array, cov: Array, paths: Array, triangle: Array, blur: Array
 ) -> tuple[Array, Blocks]:
     """One step's moments, once the unknowns are fitted to the data so far."""
     upper, misfit = triangle[:, :-1], triangle[:, -1:]
     dead = dense.diagonal(upper) == 0
     unit = jnp.eye(len(dead), dtype=upper.dtype)
     inverse = dense.solve_lower((upper + dead * unit).T, unit, transpose=True)
-    # Of the coefficients that fit, a very wide prior leaves the shortest.
-    null = dead * inverse
-    gram = dense.cholesky(dense.add_diagonal(matmul(null.T, null), ~dead))
-    null = dense.solve_lower(gram, null.T).T
-    known = ~dead * inverse
-    spread = matmul(paths, known - matmul(null, matmul(null.T, known)))
-    flat, terms = matmul(paths, null), matmul(jnp.abs(paths), jnp.abs(null))
+    null, known = dead * inverse, ~dead * inverse
+    flat, spread = matmul(paths, null), matmul(paths, known)
+    reach = jnp.linalg.norm(lax.stop_gradient(spread), axis=1, keepdims=True)
+    terms = matmul(jnp.abs(paths), jnp.abs(null)) + reach * blur
     flat = jnp.where(jnp.abs(flat) > _tolerance(flat.dtype) * terms, flat, 0)
-    wide = lax.stop_gradient(matmul(flat, flat.T))
-    cov = jnp.where(
-        wide == 0, cov + matmul(spread, spread.T), jnp.copysign(jnp.inf, wide)
+    # Of the coefficients that fit, a very wide prior leaves the shortest.
+    gram = dense.cholesky(dense.add_diagonal(matmul(null.T, null), ~dead))
+    flat, null = (dense.solve_lower(gram, x.T) for x in (flat, null))
+    spread -= matmul(flat.T, matmul(null, known))
+    wide = lax.stop_gradient(matmul(flat.T, flat))
+    unit = jnp.sqrt(dense.diagonal(wide))
+    finite = jnp.abs(wide) <= _tolerance(wide.dtype) * unit[:, None] * unit
+    cov += matmul(spread, spread.T)
+    return mean - matmul(spread, misfit), jnp.where(
+        finite, cov, jnp.copysign(jnp.inf, wide)
     )
-    return mean - matmul(spread, misfit), cov

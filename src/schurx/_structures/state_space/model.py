@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -18,6 +19,11 @@ from ..._numerics import cholesky, dense, effort, lapack, roundoff
 from ..._numerics.batching import rarely
 from ..._numerics.long_scan import long_scan
 from .sweeps import Blocks, Rows
+
+INDEFINITE = (
+    "`Q` is not positive semidefinite. If it is a difference `P − F P Fᵀ`, put that P "
+    "in `P0` too, which shows how large its round-off may be."
+)
 
 
 class Readings(NamedTuple):
@@ -81,6 +87,18 @@ def own_scale(Q: Blocks) -> Float[Array, " d"]:
     return jnp.max(jnp.abs(jnp.diagonal(lax.stop_gradient(Q), 0, 1, 2)), axis=0)
 
 
+def typical_spread(F: Blocks, Q: Blocks) -> Float[Array, " d"]:
+    """The variance that a larger step adds to each state, but not a rare jump."""
+    some = np.random.default_rng(0).permutation(len(Q))[:255]
+    added = jnp.abs(jnp.diagonal(lax.stop_gradient(Q)[some], 0, 1, 2))
+    spread = jnp.sort(added, axis=0)[3 * (len(some) - 1) // 4]
+    spread = jnp.where(spread > 0, spread, own_scale(Q))
+    reach = jnp.max(lax.stop_gradient(F) ** 2, axis=0)
+    for _ in range(min(len(spread), 4)):  # A state may have its noise from others.
+        spread = jnp.where(spread > 0, spread, jnp.sum(reach * spread, axis=1))
+    return spread
+
+
 def verify_steps(
     F: Blocks, Q: Blocks, P0: Array, steps: int, semidefinite: bool
 ) -> Guard:
@@ -113,7 +131,7 @@ def verify_steps(
     valid *= require(symmetric, "`Q` is not symmetric, or it holds NaN or infinity.")
     if not semidefinite:
         return valid
-    return valid * require(positive, "`Q` is not positive semidefinite.")
+    return valid * require(positive, INDEFINITE)
 
 
 def roots_of(Q: Blocks) -> Blocks:

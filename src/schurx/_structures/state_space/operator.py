@@ -1,6 +1,6 @@
 """The covariance of a Markov chain, its posteriors, and what is read from them."""
 
-import operator
+import numbers
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -36,6 +36,12 @@ from .model import Readings, apart, beside, roots_of, verify_steps
 from .smoother import ReadingsFactor, Smoother, as_data
 from .sweeps import Blocks, Data, Smoothed, States
 
+TOO_LATE = (
+    "The readings begin so long after the flat start that a mode of `F` has died away "
+    "to round-off. Start the chain at the first reading, or give that mode a finite "
+    "variance."
+)
+
 
 class StateSpace(Operator):
     """The covariance of the stacked states of `x[t+1] = F[t] x[t] + w[t]`.
@@ -68,25 +74,32 @@ class StateSpace(Operator):
     """Maps each state to the variables of its step. None is the identity."""
     white: Float[Array, "T q"] | None
     """Independent noise that is added to those."""
+    horizon: Int[Array, " 2"] | None
+    """After a flat start: a step, and how many readings must come by then."""
     declared: bool = eqx.field(static=True)
+    _needs_lifting = False
 
     def __init__(
         self, F: MatrixLike, Q: MatrixLike, P0: MatrixLike, *, steps: int | None = None
     ):
         dtype = common_dtype(F, Q, P0)
         self.P0 = _with_zeros_flat(as_covariance(P0, "P0", dtype))
-        lengths = set() if steps is None else {operator.index(steps)}
+        if not isinstance(steps, numbers.Integral | None):
+            raise TypeError(f"`steps` is {steps!r}, but it needs a fixed integer.")
+        lengths: set[int] = set() if steps is None else {int(steps)}
         self.F, self.Q = (
             _as_blocks(value, name, dtype, self.P0.shape[0], lengths)
             for value, name in ((F, "F"), (Q, "Q"))
         )
-        if len(lengths) != 1 or min(lengths) < 1:
+        if not lengths:
+            raise ValueError("Neither `F` nor `Q` varies, so pass `steps=T`.")
+        if len(lengths) > 1 or min(lengths) < 1:
             raise ValueError(
                 "`steps` and the lengths of `F` and `Q` must give one number of steps, "
                 f"but they give {sorted(lengths)}. T states take T − 1 transitions."
             )
         self.steps, self.declared = lengths.pop(), True
-        self.given = self.output = self.white = None
+        self.given = self.output = self.white = self.horizon = None
 
     @property
     def width(self) -> int:
@@ -164,6 +177,7 @@ class StateSpace(Operator):
             given=None,
             output=None,
             white=None,
+            horizon=None,
         )
         return self.plus_chain(forgetful)
 
@@ -187,6 +201,7 @@ class StateSpace(Operator):
             given=first.then(second) if first and second else first or second,
             output=beside([self.outputs(), other.outputs()], 2),
             white=sum(whites[1:], whites[0]) if whites else None,
+            horizon=_sooner(self.horizon, other.horizon),
             declared=self.declared and other.declared,
         )
 
@@ -209,6 +224,8 @@ class StateSpace(Operator):
             given = given if more is None else given.then(more)
             # A multiple of either sign still has products and a diagonal.
             valid = self._verify(self.declared or more is not None)
+            if more is not None and self.horizon is not None:
+                valid *= _verify_horizon(self.horizon, given.seen, self.steps)
             start = dense.symmetrize(densified(self.P0))
             found = Smoother.of(self.F, self.Q, start, given, self.steps, need, data)
             return found._replace(valid=found.valid * valid)
@@ -332,6 +349,18 @@ class StateSpace(Operator):
 
     def _has_cheap_diagonal(self) -> bool:
         return False
+
+
+def _sooner(first: Array | None, second: Array | None) -> Array | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return jnp.stack([jnp.minimum(first[0], second[0]), first[1] + second[1]])
+
+
+def _verify_horizon(horizon: Array, seen: Array, steps: int) -> Guard:
+    counts = jnp.broadcast_to(jnp.sum(seen, axis=1), (steps,))
+    early = jnp.sum(jnp.where(jnp.arange(steps) <= horizon[0], counts, 0))
+    return require(early >= jnp.minimum(horizon[1], jnp.sum(counts)), TOO_LATE)
 
 
 def seen_by_step(mask: Rows, steps: int) -> Array:

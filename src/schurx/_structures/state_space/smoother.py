@@ -28,7 +28,7 @@ from ..._numerics.dense import matmul
 from ..._numerics.dense import stacked_matmul as times
 from ..._numerics.effort import Effort
 from . import sweeps
-from .model import Readings, own_scale
+from .model import Readings, typical_spread
 from .sweeps import Blocks, Data, Gains, Smoothed, States
 
 TOO_UNEVEN = (
@@ -99,7 +99,9 @@ class Smoother(NamedTuple):
         spread = _spread(F, Q, P0)
         scale += jnp.sum(lax.stop_gradient(H) ** 2 * spread, axis=2)
         tight = seen & (noise < roundoff.leeway(Q.dtype) * scale)
-        P0, wide = _narrowed(P0, jnp.any(tight) * spread)
+        P0, wide = _narrowed(
+            P0, jnp.where(jnp.any(tight), spread, typical_spread(F, Q))
+        )
         least = scale * jnp.where(
             noise > 0,
             64 * roundoff.arithmetic_epsilon(Q.dtype),
@@ -242,9 +244,7 @@ class Smoother(NamedTuple):
 
 def _spread(F: Blocks, Q: Blocks, P0: Array) -> Vector:
     """About how widely each state varies of its own accord, or else at its start."""
-    reach, spread = jnp.max(lax.stop_gradient(F) ** 2, axis=0), own_scale(Q)
-    for _ in range(min(len(P0), 4)):  # A state may have its noise from others.
-        spread = jnp.where(spread > 0, spread, jnp.sum(reach * spread, axis=1))
+    spread = typical_spread(F, Q)
     first = jnp.abs(dense.diagonal(lax.stop_gradient(P0)))
     borrowed = jnp.where(jnp.any(spread > 0), roundoff.units_of(spread), jnp.inf)
     return jnp.where(spread > 0, spread, jnp.minimum(first, borrowed))
