@@ -26,7 +26,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 
 notebooks: $(VENV)/.has-notebooks
-	$(BIN)/python notebooks/run.py $(NOTEBOOKS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python notebooks/run.py $(NOTEBOOKS)
 
 lab: $(VENV)/.has-notebooks
 	$(BIN)/jupyter lab notebooks

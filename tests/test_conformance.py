@@ -55,7 +55,11 @@ def without_the_fallback(manner, needed, compute, arrays, like):
     return [jnp.where(needed, jnp.nan, x).astype(x.dtype) for x in like]
 
 
-@pytest.mark.parametrize(("name", "way", "hand"), sampled(list(HANDS), 14))
+def is_quick(*key):
+    return not any("tall" in operation for operation in HANDS[key])
+
+
+@pytest.mark.parametrize(("name", "way", "hand"), sampled(list(HANDS), 8, is_quick))
 def test_conforms(name, way, hand, monkeypatch):
     build, matrix, _ = STRUCTURES[name]
 

@@ -51,6 +51,7 @@ def test_the_posterior_and_the_evidence_share_a_factor(both):
     assert_close(jax.jit(both)(*model), by_numpy(*model))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("call", [sx.observe, sx.log_evidence])
 def test_a_result_that_nothing_claims_leaks_no_tracer(call):
     with jax.checking_leaks():
