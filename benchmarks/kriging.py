@@ -181,7 +181,7 @@ def run():
     yield from prediction(500, (3000,))
     yield from prediction(5000, (1000,))
     seconds, peak = isolated(a_million_points, 2000)
-    yield Row("The same at 1,000,000 points, from a fit of 2000: first call", seconds)
+    yield Row("Mean and variances at 1,000,000 points, from a fit of 2000", seconds)
     yield Row("The same: peak memory", peak, unit="GB")
     for n in (600, 2000, 5000):
         yield from validation(n)
