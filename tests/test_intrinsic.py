@@ -142,3 +142,14 @@ def test_nuts_keeps_to_the_subspace_and_finds_the_posterior():
     assert np.abs((x - LOC)[:, [1, 3, 7]].sum(axis=1)).max() < 1e-12
     np.testing.assert_allclose(x.mean(axis=0), mean, atol=0.05)
     assert_close(np.cov(x.T), posterior, 0.15)
+
+
+def test_numpyro_keeps_to_a_null_space_that_was_given():
+    D, lines, x = np.diff(np.eye(8), 2, axis=0), np.vander(np.arange(8), 2), normal(8)
+    law = MultivariateNormal(0, sx.intrinsic(D.T @ D, null_space=lines))
+    centre = numpyro.distributions.biject_to(law.support)
+    level = lines @ np.linalg.lstsq(lines, x)[0]
+    assert_close(centre(x), x - level)
+    density = -0.5 * level @ level - np.log(2 * np.pi)
+    assert_close(centre.log_abs_det_jacobian(x, centre(x)), density)
+    assert law.support(centre(x)) and not law.support(x)

@@ -24,6 +24,7 @@ from ._core.inputs import (
 )
 from ._core.operator import Operator
 from ._gaussian import densities
+from ._gaussian.constrained import Constrained
 from ._gaussian.evidence import LOG_2PI
 from ._numerics.roundoff import leeway
 from ._structures.sparse.components import Components
@@ -36,7 +37,7 @@ class MultivariateNormal(Distribution):
     """N(loc, cov) for NUTS, SVI, plates and `Predictive`.
 
     Bad values give NaN and never raise, so a sampler rejects the step and goes on.
-    With an `intrinsic` covariance, inference keeps to the subspace of zero sums.
+    With an `intrinsic` covariance, inference keeps to its subspace.
 
     Args:
         loc: A scalar or `(*batch, n)`. A batch of means shares one factorisation.
@@ -75,7 +76,9 @@ class MultivariateNormal(Distribution):
     @constraints.dependent_property(is_discrete=False, event_dim=1)
     def support(self) -> constraints.Constraint:
         if isinstance(self.cov, Intrinsic):
-            return _ZeroSums(self.loc, self.cov.components)
+            return _Subspace(self.loc, self.cov.components)
+        if isinstance(self.cov, Constrained):
+            return _Subspace(self.loc, self.cov.basis)
         return constraints.real_vector
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -101,17 +104,24 @@ class MultivariateNormal(Distribution):
         )
 
 
-class _ZeroSums(constraints.Constraint):
-    """Fields whose difference from `loc` sums to zero on each component."""
+class _Subspace(constraints.Constraint):
+    """Fields whose difference from `loc` has no part in a null space."""
 
     event_dim = 1
 
-    def __init__(self, loc: Array, components: Components):
-        self.loc, self.components = loc, components
+    def __init__(self, loc: Array, null: Components | Array):
+        self.loc, self.null = loc, null
+
+    @property
+    def nullity(self) -> Array | int:
+        null = self.null
+        return jnp.sum(null.first) if isinstance(null, Components) else null.shape[-1]
 
     def level(self, x: Array) -> Array:
-        """For each node, the mean of `x − loc` over its component."""
-        return self.components.mean((x - self.loc).T).T
+        """That part: on a graph, the mean of `x − loc` over each component."""
+        if isinstance(self.null, Components):
+            return self.null.mean((x - self.loc).T).T
+        return (x - self.loc) @ self.null @ self.null.T
 
     def __call__(self, x: Array) -> Array:
         size = jnp.max(jnp.abs(x) + jnp.abs(self.loc), axis=-1, keepdims=True)
@@ -122,12 +132,12 @@ class _ZeroSums(constraints.Constraint):
         return jnp.broadcast_to(self.loc, prototype.shape)
 
     def tree_flatten(self) -> tuple:
-        return (self.loc, self.components), (("loc", "components"), {})
+        return (self.loc, self.null), (("loc", "null"), {})
 
 
-@biject_to.register(_ZeroSums)
+@biject_to.register(_Subspace)
 class _Centre(Transform):
-    """Takes each component's level away, and gives that level a standard normal law.
+    """Takes the level in the null space away, and gives it a standard normal law.
 
     The number of components may be traced, so no coordinate can be dropped. The levels
     are independent of the field and integrate to one, so its law is exact.
@@ -135,7 +145,7 @@ class _Centre(Transform):
 
     domain = constraints.real_vector
 
-    def __init__(self, subspace: _ZeroSums):
+    def __init__(self, subspace: _Subspace):
         self.subspace = subspace
 
     @property
@@ -151,8 +161,8 @@ class _Centre(Transform):
     def log_abs_det_jacobian(
         self, x: Array, y: Array, intermediates: None = None
     ) -> Array:
-        first = self.subspace.components.first
-        return -0.5 * jnp.sum(self.subspace.level(x) ** 2 + first * LOG_2PI, axis=-1)
+        distance = jnp.sum(self.subspace.level(x) ** 2, axis=-1)
+        return -0.5 * (distance + self.subspace.nullity * LOG_2PI)
 
     def tree_flatten(self) -> tuple:
         return (self.subspace,), (("subspace",), {})
