@@ -56,7 +56,8 @@ def without_the_fallback(manner, needed, compute, arrays, like):
 
 
 def is_quick(*key):
-    return not any("tall" in operation for operation in HANDS[key])
+    dear = "tall", "in_turn"
+    return not any(word in operation for operation in HANDS[key] for word in dear)
 
 
 @pytest.mark.parametrize(("name", "way", "hand"), sampled(list(HANDS), 8, is_quick))

@@ -304,3 +304,10 @@ def test_exact_readings_of_a_line():
     assert_close(sx.observe(0, line, [0, 2, 6], [1, 3, 7])[0][4:6], [5, 2], 1e-7)
     with pytest.raises(ValueError, match="contradict"):
         sx.observe(0, line, [0, 2, 6], [1, 3, 8])
+
+
+@exhaustive
+def test_a_stored_filter_serves_many_calls():
+    structure, y = state_space(70, 2), normal(140)
+    fit = jax.jit(lambda t: sx.factorize(structure.build(t)))(0.7)
+    assert_eager_and_jit(sx.solve, (fit, y), np.linalg.solve(structure.matrix(0.7), y))
