@@ -121,6 +121,11 @@ class Evidence(Module):
     def has_exact_rows(self) -> Bool[Array, ""]:
         return jnp.any(self.seen & (self.noise is None or self.noise.diagonal() == 0))
 
+    @property
+    def known_exact(self) -> bool:
+        """Whether some reading is known, before tracing, to have no noise."""
+        return self.noise is None or self.some_exact
+
     def without_data(self) -> "Evidence":
         blank = jnp.zeros_like(self.residual)
         return self.replace(residual=blank, size=blank, earlier=None)

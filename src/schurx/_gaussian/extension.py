@@ -79,13 +79,8 @@ def extended(
     """
     assert evidence.earlier is not None and evidence.variances is not None
     earlier, (m, _) = lax.stop_gradient(evidence.earlier), innovation.shape
-    old, valid, dtype, k = (
-        earlier.lower,
-        earlier.valid,
-        innovation.dtype,
-        len(earlier.seen),
-    )
-    jitter, seen, variances = earlier.jitter, earlier.seen, earlier.variances
+    old, jitter, seen, variances, valid = earlier
+    dtype, k = innovation.dtype, len(seen)
     border = lax.stop_gradient(innovation.block(Rows(m), Rows(m, jnp.arange(k, m))))
     side = _last(dense.solve_lower(old, _last(border[:k], len(old))), k)
     corner = dense.cholesky(border[k:] - dense.matmul(side.T, side))

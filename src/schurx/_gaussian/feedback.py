@@ -164,7 +164,7 @@ def _stacked(old: Evidence, new: Evidence) -> Evidence | None:
     unmasked = old.mask.keep is None and new.mask.keep is None
     mask = Rows(m, None, None if unmasked else joined([old.seen, new.seen]))
     data = joined([old.residual, new.residual]), joined([old.size, new.size])
-    exact = any(each.noise is None or each.some_exact for each in pair)
+    exact = old.known_exact or new.known_exact
     return Evidence(design, *data, noise, mask, some_exact=exact)
 
 

@@ -179,7 +179,7 @@ class _Solution(NamedTuple):
     ) -> "_Solution":
         base, directions, m = prior.finite, prior.directions, len(evidence.mask)
         valid = require_finite(directions.columns, "basis")
-        exact = evidence.noise is None or evidence.some_exact
+        exact = evidence.known_exact
         lifting = lift and is_lifting(base, m, exact)
         if lifting and isinstance(base, Inverse):
             base = base.factorised()
