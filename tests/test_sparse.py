@@ -20,7 +20,7 @@ from support import (
 )
 
 import schurx as sx
-from schurx._structures.sparse import pattern
+from schurx._structures.sparse import factor
 from schurx._structures.sparse.supernodal import tree
 
 pytestmark = pytest.mark.usefixtures("sparse_solver")
@@ -35,7 +35,7 @@ def small_tree(monkeypatch):
     """A grid in several batches, which at its size would be merged into one front."""
     monkeypatch.setattr(tree, "LEVEL_COST", 2e4)
     n, edges = graphs.grid(12, 12)
-    assert len(pattern.plan_of(sx.graph_precision(edges).pattern).batches) > 1
+    assert len(factor.plan_of(sx.graph_precision(edges).pattern).batches) > 1
     return n, edges
 
 

@@ -15,9 +15,10 @@ from ..._core.restriction import masked
 from ..._core.rows import Rows
 from ..._numerics import effort, sizes
 from ..._numerics.effort import Effort
-from .operator import Entries, Sparse, SparseBlock, SparseFactor, opaque
+from .factor import SparseFactor
+from .indexing import opaque, take
+from .operator import Entries, Sparse, SparseBlock
 from .pattern import gather, product, union
-from .supernodal.sweeps import take
 
 DIFFERENT_PINS = (
     "The KL divergence between conditionals that pin different nodes takes a solve for "

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .indexing import add_at, take
 from .operator import Sparse
-from .supernodal.sweeps import add_at, take
 
 
 class Components(eqx.Module):

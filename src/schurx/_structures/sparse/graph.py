@@ -7,9 +7,9 @@ import numpy as np
 
 from ..._core.inputs import VectorLike, as_array, common_dtype, expect_shape, real_array
 from ..._core.refusal import is_traced
+from .indexing import Indices
 from .operator import TRACED_PATTERN, Entries, Sparse
 from .pattern import gather
-from .supernodal.tree import Indices
 
 
 def graph_precision(

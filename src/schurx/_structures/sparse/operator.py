@@ -1,25 +1,21 @@
 """The sparse operator and its Cholesky factor."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jax import lax
 from jax.experimental import sparse as jsparse
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ..._core import general
 from ..._core.factor import (
     Columns,
     Factor,
     Need,
-    RegularisedFactor,
     Scalar,
     Vector,
-    implicit_solve,
-    regularise,
     spoiled,
 )
 from ..._core.inputs import as_array, common_dtype, convert, expect_shape, real_array
@@ -29,13 +25,9 @@ from ..._core.restriction import Submatrix, masked
 from ..._core.rows import Rows
 from ..._numerics import roundoff, sizes
 from ..._numerics.batching import proven_or
-from .pattern import Pattern, gather, mirror_of, plan_of, transposed
-from .supernodal import cholesky, sweeps
-from .supernodal.plan import Plan
-from .supernodal.sweeps import Panels, add_at, take
-from .supernodal.tree import Indices
-
-T = TypeVar("T")
+from .factor import SparseFactor, described
+from .indexing import Indices, add_at, opaque, take
+from .pattern import Pattern, gather, mirror_of, transposed
 
 NOT_SYMMETRIC = (
     "The sparse {subject} is not symmetric. If it stores one triangle only, add the "
@@ -46,11 +38,6 @@ TRACED_PATTERN = (
     "edges or `BCOO.indices` that were made beforehand, or build the operator "
     "outside and pass it in. Its values may be traced."
 )
-
-
-def opaque(indices: T) -> T:
-    """Host arrays that XLA will not try to fold, slowly, into larger constants."""
-    return lax.optimization_barrier(indices)
 
 
 class Entries(eqx.Module):
@@ -195,35 +182,12 @@ class Sparse(Operator):
             symmetric = general.verified(self, Need.SYMMETRIC)
             definite = Need.DEFINITE if need is Need.INVERTIBLE else need
             return spoiled(general.dense_root(self, definite), symmetric)
-        plan, fixed = self.analysis(), lax.stop_gradient(self.replace())
-        magnitude = roundoff.units_of(roundoff.magnitude_of(fixed.diagonal()))
-        least = roundoff.least_eigenvalue(self.dtype, 1)
-        share = general.share_rounded(self, magnitude)
-
-        def attempt(level: Scalar) -> tuple[Panels, Array]:
-            shifted = (
-                fixed.plus_diagonal(level * magnitude) if need.allows_jitter else fixed
-            )
-            panels = sweeps.eliminate(plan, shifted.values)
-            return panels, cholesky.is_definite(plan, magnitude, panels, least, share)
-
-        symmetric = general.verified(self, Need.SYMMETRIC)
-        panels, level, valid = regularise(need, attempt, self.dtype)
-        return SparseFactor(
-            level * magnitude, symmetric * valid, self.replace(), panels
-        )
-
-    def analysis(self) -> Plan:
-        return opaque(plan_of(self.pattern))
+        return SparseFactor.of(self, need)
 
     def plan(self) -> str:
         if sizes.is_small_graph(self.shape[0]):
             return "dense Cholesky, which is quicker at this size, O(n³)"
-        plan = plan_of(self.pattern)
-        return (
-            f"sparse Cholesky of {len(self.pattern):,} entries, which fill to "
-            f"{plan.entries:,}, in {len(plan.batches)} batches of dense blocks"
-        )
+        return described(self.pattern)
 
 
 class SparseBlock(Submatrix):
@@ -238,47 +202,6 @@ class SparseBlock(Submatrix):
 
     def masked(self, mask: Rows) -> Operator:
         return self._over(self.parent.masked(self.rows.keeping(mask).mask()))
-
-
-class SparseFactor(RegularisedFactor):
-    """The Cholesky factor of a sparse matrix, which carries the derivatives."""
-
-    matrix: Sparse
-    frozen: Panels
-
-    def _shifted(self) -> Sparse:
-        return self.matrix.plus_diagonal(self.jitter)
-
-    def _live(self) -> tuple[Plan, Panels]:
-        plan = self.matrix.analysis()
-        return plan, cholesky.live(plan, self._shifted().values, self.frozen)
-
-    def solve(self, rhs: Columns) -> Columns:
-        plan = self.matrix.analysis()
-        return self.valid * implicit_solve(
-            self._shifted().matmul,
-            lambda b: sweeps.substitute(plan, self.frozen, b),
-            rhs,
-        )
-
-    def logdet(self) -> Scalar:
-        plan = self.matrix.analysis()
-        return self.valid * cholesky.logdet(plan, self._shifted().values, self.frozen)
-
-    def inverse_entries(self) -> Float[Array, " nnz"]:
-        """The inverse on the matrix's pattern."""
-        return self.valid * sweeps.invert_selected(*self._live())[1]
-
-    def inverse_diagonal(self) -> Vector:
-        return self.valid * sweeps.invert_selected(*self._live())[0]
-
-    def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns:
-        return self.valid * sweeps.substitute_back(
-            *self._live(), self.white(key, count)
-        )
-
-    def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        return self.matrix.matmul(self.draw_inverse(key, count))
 
 
 def _read(matrix: Any, name: str, dtype: np.dtype | None) -> Entries:

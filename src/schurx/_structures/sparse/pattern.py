@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from .supernodal.plan import MEMORY_LIMIT, Plan, analyse
-from .supernodal.tree import Indices
+from .indexing import Indices
+from .supernodal.plan import MEMORY_LIMIT
 
 
 class Pattern:
@@ -60,11 +60,6 @@ def gather(
     place[order] = np.cumsum(first) - 1
     pattern = Pattern((height, width), *np.divmod(keys[first], max(width, 1)))
     return pattern, place[: len(rows)]
-
-
-@functools.lru_cache(maxsize=8)
-def plan_of(pattern: Pattern) -> Plan:
-    return analyse(pattern.shape[0], pattern.rows, pattern.cols)
 
 
 @functools.lru_cache(maxsize=8)

@@ -29,9 +29,9 @@ from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged
 from ..._numerics.roundoff import epsilon, positive_or_one, raised_to, safe_sqrt
 from .components import Components
+from .indexing import take
 from .operator import Entries, Sparse
 from .pattern import gather
-from .supernodal.sweeps import take
 
 NOT_LAPLACIAN = (
     "`Q` is not a Laplacian: its rows must sum to zero, and hold no NaN or infinity. "

@@ -9,26 +9,15 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from ...._numerics.dense import blank
+from ..indexing import add_at, take
 from .front import Pair, matmul, mirror, reduce_fronts
 from .plan import Batch, Plan
 
 # For each batch, U₁₁⁻ᵀ and U₁₂ of its fronts.
 Panels = tuple[Pair, ...]
-
-
-def take(array: Array, index: Int[ArrayLike, "..."]) -> Array:
-    """`array[index]` for indices known to be in bounds."""
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def add_at(array: Array, index: Int[ArrayLike, "..."], terms: Array) -> Array:
-    """`array.at[index].add(terms)` for indices known to be in bounds."""
-    return array.at[index].add(
-        terms, mode="promise_in_bounds", wrap_negative_indices=False
-    )
 
 
 def _block(array: Array, start: int, shape: tuple[int, ...]) -> Array:
