@@ -20,7 +20,6 @@ from support import (
 )
 
 import schurx as sx
-from schurx._structures.sparse import factor
 from schurx._structures.sparse.supernodal import tree
 
 pytestmark = pytest.mark.usefixtures("sparse_solver")
@@ -31,12 +30,8 @@ ZERO = np.zeros(6)
 
 
 @pytest.fixture
-def small_tree(monkeypatch):
-    """A grid in several batches, which at its size would be merged into one front."""
-    monkeypatch.setattr(tree, "LEVEL_COST", 2e4)
-    n, edges = graphs.grid(12, 12)
-    assert len(factor.plan_of(sx.graph_precision(edges).pattern).batches) > 1
-    return n, edges
+def small_tree():
+    return graphs.grid(12, 12)
 
 
 def test_pinned_beads():

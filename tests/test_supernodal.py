@@ -2,13 +2,15 @@
 
 import graphs
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
 from scipy.sparse.linalg import splu
 from support import assert_close, normal
+from tiers import slow
 
-from schurx._structures.sparse.supernodal import batching, cholesky, plan, sweeps, tree
+from schurx._structures.sparse.supernodal import cholesky, panels, plan, tree
 
 pytestmark = pytest.mark.usefixtures("sparse_solver")
 
@@ -20,8 +22,10 @@ def analysed(matrix):
 
 @jax.jit
 def passes(analysis, values, diagonal):
-    frozen = sweeps.eliminate(analysis, values)
-    return cholesky.is_definite(analysis, diagonal, frozen)
+    rounding = cholesky.rounding_of(analysis, values.dtype)
+    return cholesky.is_definite(
+        cholesky.Frozen.of(analysis, values), diagonal, rounding
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,20 +55,36 @@ def test_tree_and_counts_match_a_dense_cholesky(graph):
         (graphs.islands, [3000]),
     ],
 )
-def test_padding_and_program_length_are_bounded(build, size):
+def test_padding_and_rounds_are_bounded(build, size):
     n, edges = build(*size)
     matrix = graphs.laplacian(n, edges, ground=1.0).tocsc()
     analysis, _ = analysed(matrix)
-    order = np.argsort(analysis.slot)
-    exact = splu(matrix[order][:, order], "NATURAL", diag_pivot_thresh=0).L.nnz
+    exact = splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0).L.nnz
     assert analysis.entries <= 5 * exact + 64 * n
-    assert len(analysis.batches) <= 20
+    assert analysis.rounds <= 100
 
 
-def test_a_forest_of_unlike_graphs_matches_dense_algebra(monkeypatch):
-    # With compile time priced low, a small graph gets a deep tree and ragged batches.
-    monkeypatch.setattr(tree, "LEVEL_COST", 0)
-    monkeypatch.setattr(batching, "BATCH_COST", 2e5)
+def test_the_program_does_not_grow_with_the_graph():
+    def length(side):
+        analysis, listed = analysed(graphs.laplacian(*graphs.grid(side, side, side)))
+        assert len(analysis.tilings) == 2
+        program = passes.lower(analysis, listed.data, listed.diagonal())
+        return program.as_text().count("stablehlo.")
+
+    assert length(24) <= 1.05 * length(12)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """A small graph gets two sides of tile, many rounds and ragged chunks."""
+    monkeypatch.setattr(panels, "SIDES", (3, 8))
+    monkeypatch.setattr(panels, "WORTH_A_SIDE", 0)
+    monkeypatch.setattr(panels, "stage_costs", lambda side: (side**2 + 10,) * 3)
+    monkeypatch.setattr(plan, "ROUND_ENTRIES", 500)
+    monkeypatch.setattr(plan, "STEP_ENTRIES", 128)
+
+
+def test_a_forest_of_unlike_graphs_matches_dense_algebra(small_tiles):
     n, edges = graphs.side_by_side(
         graphs.delaunay(300),
         graphs.neighbours(150),
@@ -77,23 +97,64 @@ def test_a_forest_of_unlike_graphs_matches_dense_algebra(monkeypatch):
     shuffle = np.random.default_rng(0).permutation(n)
     matrix = graphs.laplacian(n, shuffle[edges], np.exp(normal(len(edges))), 0.1)
     analysis, listed = analysed(matrix)
-    assert len(analysis.batches) >= 5
+    assert len(analysis.tilings) == 2
 
     @jax.jit
     def everything(analysis, values, identity):
-        frozen = sweeps.eliminate(analysis, values)
-        root = sweeps.substitute_back(analysis, frozen, identity)
+        frozen = cholesky.Frozen.of(analysis, values)
+        root = frozen.colour(values, identity)
         return (
-            sweeps.substitute(analysis, frozen, identity),
+            frozen.solve(identity),
             root @ root.T,
-            *sweeps.invert_selected(analysis, frozen),
-            cholesky.logdet(analysis, values, frozen),
+            frozen.inverse(values),
+            frozen.logdet(values),
         )
 
     cov = np.linalg.inv(matrix.toarray())
-    selected = cov.diagonal(), cov[listed.row, listed.col]
-    expected = cov, cov, *selected, -np.linalg.slogdet(cov)[1]
+    expected = cov, cov, cov[listed.row, listed.col], -np.linalg.slogdet(cov)[1]
     assert_close(everything(analysis, listed.data, np.eye(n)), expected, 1e-11)
+
+
+WAYS = {
+    "reverse": jax.grad,
+    "forward": jax.jacfwd,
+    "forward over reverse": jax.hessian,
+    "reverse over reverse": lambda f: jax.jacrev(jax.grad(f)),
+    "reverse over forward": lambda f: jax.jacrev(jax.jacfwd(f)),
+    "gradient of a batch": lambda f: jax.grad(
+        lambda x: jax.vmap(f)(jnp.stack([x, 2 * x])).prod()
+    ),
+}
+
+
+@pytest.mark.parametrize("way", ["reverse", *map(slow, list(WAYS)[1:])])
+def test_derivatives_match_those_of_a_dense_factor(small_tiles, way):
+    n, edges = graphs.grid(4, 4, 3)
+    analysis, listed = analysed(graphs.laplacian(n, edges, ground=1.0))
+    changes, z = 0.05 * normal(3, listed.nnz), normal(3, n, 2, seed=1)
+    # The order of elimination is that in which a draw's matrix is triangular.
+    root = cholesky.Frozen.of(analysis, listed.data).colour(listed.data, np.eye(n))
+    order = np.argsort(np.sum(np.linalg.matrix_power(1.0 * (root != 0), n) > 0, axis=0))
+
+    def score(draws, inverse, logdet):
+        return jnp.sum(jnp.sin(draws)) + jnp.sum(inverse**2 * changes[0]) + logdet
+
+    def ours(theta):
+        values = listed.data + theta @ changes
+        frozen = cholesky.Frozen.of(analysis, values)
+        draws = frozen.colour(values, jnp.tensordot(theta, z, 1))
+        return score(draws, frozen.inverse(values), frozen.logdet(values))
+
+    def dense(theta):
+        matrix = jnp.zeros((n, n)).at[listed.coords].set(listed.data + theta @ changes)
+        matrix = (matrix + matrix.T) / 2
+        upper = jnp.linalg.cholesky(matrix[order][:, order]).T
+        draws = jnp.linalg.solve(upper, jnp.tensordot(theta, z, 1)[order])
+        inverse = jnp.linalg.inv(matrix)[listed.coords]
+        return score(draws, inverse, jnp.linalg.slogdet(matrix)[1])
+
+    theta = np.array([0.5, -0.3, 0.2])
+    assert_close(*(jax.jit(WAYS[way](f))(theta) for f in (ours, dense)))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

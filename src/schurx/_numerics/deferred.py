@@ -125,8 +125,14 @@ def _lower(
         live, used = _live(lambda arrays: _typed(function(arrays), like), arrays)
         return manner.run(needed, live, at(arrays, used), like)
 
+    with manner.context():
+        return lower_plainly(run, context, operands)
+
+
+def lower_plainly(function: Callable, context: Any, operands: Sequence[Any]) -> Any:
+    """Under `shard_map`, it no longer matters which arrays vary by device."""
+
     def plain(types: Sequence[Any]) -> list[Any]:
-        """Under `shard_map`, it no longer matters which arrays vary by device."""
         return [
             jax.core.ShapedArray(x.shape, x.dtype) if x.sharding.mesh.manual_axes else x
             for x in types
@@ -135,8 +141,7 @@ def _lower(
     context = context.replace(
         avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
     )
-    with manner.context():
-        return mlir.lower_fun(run)(context, *operands)
+    return mlir.lower_fun(function)(context, *operands)
 
 
 def _jvp(

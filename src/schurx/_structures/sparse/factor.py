@@ -3,6 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -17,11 +18,12 @@ from ..._core.factor import (
     regularise,
 )
 from ..._numerics import roundoff
-from .indexing import opaque
+from ..._numerics.batching import proven_or
+from .indexing import add_at, opaque, take
 from .pattern import Pattern
-from .supernodal import cholesky, sweeps
+from .supernodal.cholesky import Frozen, is_definite, rounding_of
 from .supernodal.plan import Plan, analyse
-from .supernodal.sweeps import Panels
+from .supernodal.sweeps import Store
 
 if TYPE_CHECKING:
     from .operator import Sparse
@@ -38,66 +40,71 @@ def _plan(matrix: "Sparse") -> Plan:
 
 def described(pattern: Pattern) -> str:
     plan = plan_of(pattern)
+    sides = " and ".join(str(tiling.side) for tiling in plan.tilings)
     return (
         f"sparse Cholesky of {len(pattern):,} entries, which fill to "
-        f"{plan.entries:,}, in {len(plan.batches)} batches of dense blocks"
+        f"{plan.entries:,}, in dense tiles of side {sides}"
     )
+
+
+def _dominates(matrix: "Sparse", margin: Vector) -> Array:
+    """Whether the diagonal outweighs the rest of each row, by this share of itself."""
+    sums = add_at(jnp.zeros_like(margin), matrix.indices[0], jnp.abs(matrix.values))
+    return jnp.all(sums < (2 - margin) * matrix.diagonal())
 
 
 class SparseFactor(RegularisedFactor):
     """The Cholesky factor of a sparse matrix, which carries the derivatives."""
 
     matrix: "Sparse"
-    frozen: Panels
+    store: Store
 
     @classmethod
     def of(cls, matrix: "Sparse", need: Need) -> "SparseFactor":
         plan, fixed = _plan(matrix), lax.stop_gradient(matrix.replace())
         magnitude = roundoff.units_of(roundoff.magnitude_of(fixed.diagonal()))
         least = roundoff.least_eigenvalue(matrix.dtype, 1)
-        share = general.share_rounded(matrix, magnitude)
+        rounding = rounding_of(plan, matrix.dtype, least)
+        rounding *= general.share_rounded(matrix, magnitude)
 
-        def attempt(level: Scalar) -> tuple[Panels, Array]:
+        def attempt(level: Scalar) -> tuple[Store, Array]:
             shifted = (
                 fixed.plus_diagonal(level * magnitude) if need.allows_jitter else fixed
             )
-            panels = sweeps.eliminate(plan, shifted.values)
-            return panels, cholesky.is_definite(plan, magnitude, panels, least, share)
+            frozen = Frozen.of(plan, shifted.values)
+            return frozen.store, proven_or(
+                _dominates(shifted, 4 * rounding),
+                lambda: is_definite(frozen, magnitude, rounding),
+            )
 
         symmetric = general.verified(matrix, Need.SYMMETRIC)
-        panels, level, valid = regularise(need, attempt, matrix.dtype)
-        return cls(level * magnitude, symmetric * valid, matrix.replace(), panels)
+        store, level, valid = regularise(need, attempt, matrix.dtype)
+        return cls(level * magnitude, symmetric * valid, matrix.replace(), store)
 
     def _shifted(self) -> "Sparse":
         return self.matrix.plus_diagonal(self.jitter)
 
-    def _live(self) -> tuple[Plan, Panels]:
-        plan = _plan(self.matrix)
-        return plan, cholesky.live(plan, self._shifted().values, self.frozen)
+    def _frozen(self) -> Frozen:
+        return Frozen(_plan(self.matrix), lax.stop_gradient(self.store))
 
     def solve(self, rhs: Columns) -> Columns:
-        plan = _plan(self.matrix)
         return self.valid * implicit_solve(
-            self._shifted().matmul,
-            lambda b: sweeps.substitute(plan, self.frozen, b),
-            rhs,
+            self._shifted().matmul, self._frozen().solve, rhs
         )
 
     def logdet(self) -> Scalar:
-        plan = _plan(self.matrix)
-        return self.valid * cholesky.logdet(plan, self._shifted().values, self.frozen)
+        return self.valid * self._frozen().logdet(self._shifted().values)
 
     def inverse_entries(self) -> Float[Array, " nnz"]:
         """The inverse on the matrix's pattern."""
-        return self.valid * sweeps.invert_selected(*self._live())[1]
+        return self.valid * self._frozen().inverse(self._shifted().values)
 
     def inverse_diagonal(self) -> Vector:
-        return self.valid * sweeps.invert_selected(*self._live())[0]
+        return take(self.inverse_entries(), opaque(self.matrix.pattern.diagonal))
 
     def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns:
-        return self.valid * sweeps.substitute_back(
-            *self._live(), self.white(key, count)
-        )
+        white = self.white(key, count)
+        return self.valid * self._frozen().colour(self._shifted().values, white)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         return self.matrix.matmul(self.draw_inverse(key, count))

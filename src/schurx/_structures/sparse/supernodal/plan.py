@@ -1,59 +1,80 @@
 """The index arrays that drive a factorisation, worked out once for a pattern.
 
-Nodes are renumbered into slots: batch by batch, front by front, with spare slots
-where a front is narrower than its batch. A front owns a panel of shape
-`(width, width + reach)`: its rows of the upper Cholesky factor, pivots first and
-then boundary. All panels lie end to end in one flat array, the store, which ends
-in a row of scrap.
+Panels are sorted by the side of their tiles, then by the round in which they go. Each
+has a side's worth of slots for its nodes, and holds their rows of the upper Cholesky
+factor. All tiles lie in one flat array, the store, which begins with some scrap.
 """
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from .batching import batch_fronts
-from .tree import Fronts, Indices, find_fronts, sum_to_root
+from ..indexing import Indices
+from .panels import Panels, merged, ranges, split, stage_costs, starts
+from .tree import Fronts, find_fronts, sum_to_root
 
 # The most memory that one factorisation may need, counted in float64.
 MEMORY_LIMIT = 16 * 2**30
+# A step of a loop costs this many nanoseconds, and works on at most so many entries.
+STEP_COST, STEP_ENTRIES = 20_000, 2**16
+# The entries of the panels in one round.
+ROUND_ENTRIES = 2**19
 
 
-class Batch(eqx.Module):
-    """Fronts of one padded shape, eliminated together.
+class Stage(eqx.Module):
+    """Like tasks, sorted by round, that a loop takes `chunk` at a time."""
 
-    Entry (j, i) of front f's Schur complement, j <= i, lies in the store at
-    `row_start[f, j] + columns[run_start[f, j] + i]`. Rows with the same owner share
-    one run of `columns`, so the plan is far smaller than the complements.
+    bounds: Int[np.ndarray, " rounds+1"]
+    chunk: int = eqx.field(static=True)
+
+
+class Tiling(eqx.Module):
+    """The panels whose tiles have one side. Its arrays end in a chunk of padding.
+
+    Number the columns of the boundary tiles end to end. Entry (j, i) of a Schur
+    complement, j ≤ i, lies in the store at `row_start[j] + runs[run_start[j] + i]`.
+    Rows with one owner share a run, so the plan is far smaller than the complements.
     """
 
-    boundary: Int[np.ndarray, "count reach"]  # slots, ascending; padded with the last
-    row_start: Int[np.ndarray, "count reach"]
-    run_start: Int[np.ndarray, "count reach"]
-    width: int = eqx.field(static=True)
+    pivots: Stage
+    tiles: Stage
+    pairs: Stage
+    panel: Int[np.ndarray, " tiles"]
+    boundary: Int[np.ndarray, "tiles side"]
+    """Slots, padded with 0, which no node has."""
+    row_start: Int[np.ndarray, "tiles side"]
+    run_start: Int[np.ndarray, "tiles side"]
+    runs: Int[np.ndarray, "_ side"]
+    earlier: Int[np.ndarray, " pairs"]
+    later: Int[np.ndarray, " pairs"]
     first_slot: int = eqx.field(static=True)
-    first_entry: int = eqx.field(static=True)
+    first_pivot: int = eqx.field(static=True)
+    first_tile: int = eqx.field(static=True)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """The shape of the stacked panels."""
-        count, reach = self.boundary.shape
-        return count, self.width, self.width + reach
+    def side(self) -> int:
+        return self.boundary.shape[1]
 
 
 class Plan(eqx.Module):
     """All that a numeric factorisation needs to know of a pattern."""
 
-    batches: tuple[Batch, ...]
-    columns: Indices
+    tilings: tuple[Tiling, ...]
     slot: Int[np.ndarray, " n"]
-    diagonal: Int[np.ndarray, " n"]  # each node's pivot in the store
-    spare: Indices  # the pivots of spare slots in the store
-    position: Int[np.ndarray, " nnz"]  # each matrix entry in the store
-    rows: Int[np.ndarray, " nnz"]
-    cols: Int[np.ndarray, " nnz"]
+    diagonal: Int[np.ndarray, " n"]
+    """Each node's pivot in the store."""
+    spare: Indices
+    """The pivots of slots that have no node."""
+    position: Int[np.ndarray, " nnz"]
+    """Each entry of the matrix in the store."""
+    on_diagonal: Bool[np.ndarray, " nnz"]
     degree: Int[np.ndarray, " n"]
     slots: int = eqx.field(static=True)
     entries: int = eqx.field(static=True)
+
+    @property
+    def rounds(self) -> int:
+        return len(self.tilings[0].pivots.bounds) - 1
 
 
 def analyse(n: int, rows: Indices, cols: Indices) -> Plan:
@@ -64,46 +85,29 @@ def analyse(n: int, rows: Indices, cols: Indices) -> Plan:
     """
     keys = np.minimum(rows, cols).astype(int) * n + np.maximum(rows, cols)
     low, high = np.divmod(_distinct(keys[rows != cols]), n)
-    fronts = find_fronts(n, low, high)
-    batches = batch_fronts(fronts)
-    layout = _Layout(fronts, batches)
-    layout.find_boundaries(low, high)
-    columns, row_start, run_start = layout.update_targets()
-
-    def pad(members: Indices, values: Indices, fill: int) -> Indices:
-        step = np.arange(layout.reach[members[0]])
-        real = step < fronts.reach[members, None]
-        padded = np.full(real.shape, fill, np.int32)
-        padded[real] = values[(layout.first_key[members, None] + step)[real]]
-        return padded
-
-    boundary = layout.keys % layout.slots
-    every = np.arange(layout.slots - 1)
-    pivots = layout.position(every, every)
+    fronts = merged(find_fronts(n, low, high))
+    panels = split(fronts)
+    _check_memory(n, panels.side, panels.rest + fronts.reach[panels.front])
+    rank = np.argsort(np.argsort(fronts.of_node, kind="stable"))
+    layout = _Layout(panels, *_boundaries(fronts, panels, rank[low], rank[high]))
+    tilings = layout.tilings()
+    slot = layout.slot[rank]
+    spare = layout.side - layout.width
+    places = np.repeat(layout.width, spare) + ranges(spare)
     indices = {
-        "columns": columns,
-        "slot": layout.slot,
-        "diagonal": pivots[layout.slot],
-        "spare": np.delete(pivots, layout.slot),
-        "position": layout.position(layout.slot[rows], layout.slot[cols]),
-        "rows": rows,
-        "cols": cols,
+        "slot": slot,
+        "diagonal": layout.position(rank, rank),
+        "spare": np.repeat(layout.first_pivot, spare)
+        + places * np.repeat(layout.side + 1, spare),
+        "position": layout.position(rank[rows], rank[cols]),
         "degree": np.bincount(np.append(low, high), minlength=n),
     }
+    margin = max(max(x.pivots.chunk, x.tiles.chunk) * x.side**2 for x in tilings)
     return Plan(
-        batches=tuple(
-            Batch(
-                boundary=pad(members, boundary, layout.slots - 1),
-                row_start=pad(members, row_start, 0),
-                run_start=pad(members, run_start, 0),
-                width=int(layout.width[members[0]]),
-                first_slot=int(layout.first_slot[members[0]]),
-                first_entry=int(layout.first_entry[members[0]]),
-            )
-            for members in batches
-        ),
-        slots=layout.slots,
-        entries=layout.entries,
+        tilings=tilings,
+        on_diagonal=rows == cols,
+        slots=layout.slots + max(x.pivots.chunk * x.side for x in tilings),
+        entries=layout.entries + margin,
         **{name: np.asarray(array, np.int32) for name, array in indices.items()},
     )
 
@@ -114,13 +118,11 @@ def _distinct(keys: Indices) -> Indices:
     return keys[np.diff(keys, prepend=-1) > 0]
 
 
-def _starts(sizes: Indices) -> Indices:
-    return np.cumsum(sizes) - sizes
-
-
-def _check_memory(n: int, entries: int, largest_update: int) -> None:
-    # The store and the factor, and one batch of complements with their indices.
-    needed = 16 * entries + 20 * largest_update
+def _check_memory(n: int, side: Indices, reach: Indices) -> None:
+    tiles = -(-reach // side)
+    entries = int(np.sum((1 + tiles) * side**2))
+    # The factor and its inverse, and the work of finding the runs.
+    needed = 16 * entries + 24 * np.sum(tiles**2.0 * side)
     if needed > MEMORY_LIMIT:
         raise ValueError(
             f"Factorising this graph of {n:,} nodes would need about "
@@ -130,89 +132,158 @@ def _check_memory(n: int, entries: int, largest_update: int) -> None:
         )
 
 
+def _boundaries(
+    fronts: Fronts, panels: Panels, a: Indices, b: Indices
+) -> tuple[Indices, Indices]:
+    """How many later nodes each panel touches, and their ranks, end to end.
+
+    A front touches the later neighbours of its nodes, and what its children hand up.
+    """
+    n, count, parent = len(fronts.of_node), len(fronts.parent), fronts.parent
+    owner = np.repeat(np.arange(count), fronts.width)
+    depth = sum_to_root(np.where(parent < 0, count, parent), np.ones(count, int))
+    edge_front, edge_rank = owner[np.minimum(a, b)], np.maximum(a, b)
+    edge_depth = depth[edge_front]
+    found = []
+    front = rank = np.empty(0, int)
+    for level in range(depth.max(), 0, -1):
+        here = edge_depth == level
+        front = np.append(parent[front], edge_front[here])
+        rank = np.append(rank, edge_rank[here])
+        found.append(_distinct((front * n + rank)[owner[rank] != front]))
+        front, rank = np.divmod(found[-1], n)
+    # With a front's own nodes in its list, each panel's boundary is a tail of that.
+    front, rank = np.divmod(
+        np.sort(np.concatenate([owner * n + np.arange(n), *found])), n
+    )
+    sizes = np.bincount(front)
+    reach = panels.rest + (sizes - fronts.width)[panels.front]
+    first = np.cumsum(sizes)[panels.front] - reach
+    return reach, rank[np.repeat(first, reach) + ranges(reach)]
+
+
+def _rounds(parent: Indices, entries: Indices) -> Indices:
+    """The earliest round after its children's that has room for each panel.
+
+    Whole levels of the tree would push one another out of the cache.
+    """
+    found, load, first = [0] * (len(parent) + 1), [0] * (len(parent) + 1), 0
+    pairs = zip(parent.tolist(), entries.tolist(), strict=True)
+    for panel, (above, size) in enumerate(pairs):
+        own = max(found[panel], first)
+        while load[own] >= ROUND_ENTRIES:
+            first += own == first
+            own += 1
+        load[own] += size
+        found[panel], found[above] = own, max(found[above], own + 1)
+    return np.array(found[:-1])
+
+
+def _stage(turn: Indices, rounds: int, side: int, cost: float) -> Stage:
+    counts = np.bincount(turn, minlength=rounds)
+    chunks = np.arange(1, max(STEP_ENTRIES // side**2, 1) + 1)
+    steps = np.sum(-(-counts // chunks[:, None]), axis=1)
+    best = chunks[np.argmin(steps * (STEP_COST + chunks * cost))]
+    return Stage(np.append(0, np.cumsum(counts)).astype(np.int32), int(best))
+
+
 class _Layout:
-    """Where each front lies among the slots and in the store."""
+    """Where each panel lies. Nodes go by their rank in the order of elimination."""
 
-    def __init__(self, fronts: Fronts, batches: list[Indices]):
-        self.fronts = fronts
-        order = np.concatenate(batches)
-        place = np.argsort(order)
-        counts = np.array([len(members) for members in batches])
-        widths = np.array([fronts.width[members].max() for members in batches])
-        reaches = np.array([fronts.reach[members].max() for members in batches])
-        width, reach = np.repeat(widths, counts), np.repeat(reaches, counts)
-        self.entries = int(width @ (width + reach) + reach.max())
-        _check_memory(len(fronts.of_node), self.entries, (counts * reaches**2).max())
+    def __init__(self, panels: Panels, reach: Indices, boundary: Indices):
+        self.side, self.width = side, width = panels.side, panels.width
+        self.reach, self.boundary, self.first_key = reach, boundary, starts(reach)
+        self.owner = np.repeat(np.arange(len(side)), width)
+        self.place = ranges(width)
+        self.keys = np.repeat(np.arange(len(side)), reach) * width.sum() + boundary
+        parent = np.full(len(side), -1)
+        parent[reach > 0] = self.owner[boundary[self.first_key[reach > 0]]]
+        self.tiles = -(-reach // side)
+        self.round = _rounds(parent, (1 + self.tiles) * side**2)
+        self.order = np.lexsort((self.round, side))
+        back = np.argsort(self.order)
 
-        self.width, self.reach = width[place], reach[place]
-        self.first_slot = _starts(width)[place]
-        self.first_entry = _starts(width * (width + reach))[place]
-        self.owner = np.repeat(order, width)
-        # One more slot, which stays zero, is the target of padded boundaries.
-        self.slots = len(self.owner) + 1
-        nodes = np.argsort(fronts.of_node, kind="stable")
-        shift = np.repeat(self.first_slot - _starts(fronts.width), fronts.width)
-        self.slot = np.empty_like(nodes)
-        self.slot[nodes] = np.arange(len(nodes)) + shift
+        def laid_out(sizes: Indices, first: int) -> tuple[Indices, int]:
+            return first + starts(sizes[self.order])[back], int(first + sizes.sum())
 
-    def find_boundaries(self, low: Indices, high: Indices) -> None:
-        """Set `keys`: `front * slots + slot` for every boundary node, ascending.
+        self.first_slot, self.slots = laid_out(side, side.max())
+        self.first_pivot, end = laid_out(side**2, side.max() * (side.max() + 1))
+        self.first_tile, self.entries = laid_out(self.tiles * side**2, end)
+        self.slot = self.first_slot[self.owner] + self.place
 
-        A boundary is the later neighbours of a front's own nodes, together with what
-        its children's boundaries hand up.
-        """
-        parent, slots = self.fronts.parent, self.slots
-        count = len(parent)
-        depth = sum_to_root(np.where(parent < 0, count, parent), np.ones(count, int))
-        a, b = self.slot[low], self.slot[high]
-        edge_front, edge_slot = self.owner[np.minimum(a, b)], np.maximum(a, b)
-        edge_depth = depth[edge_front]
-        found = []
-        front = slot = np.empty(0, int)
-        for level in range(depth.max(), 0, -1):
-            here = edge_depth == level
-            front = np.append(parent[front], edge_front[here])
-            slot = np.append(slot, edge_slot[here])
-            found.append(_distinct((front * slots + slot)[self.owner[slot] != front]))
-            front, slot = np.divmod(found[-1], slots)
-        self.keys = np.sort(np.concatenate(found))
-        self.first_key = _starts(self.fronts.reach)
+    def row_start(self, rank: Indices) -> Indices:
+        return self.place[rank] * self.side[self.owner[rank]]
 
-    def row_start(self, slot: Indices) -> Indices:
-        front = self.owner[slot]
-        length = self.width[front] + self.reach[front]
-        return self.first_entry[front] + (slot - self.first_slot[front]) * length
-
-    def column(self, front: Indices, slot: Indices) -> Indices:
-        """The column that holds `slot` in the panel of `front`."""
-        column = slot - self.first_slot[front]
-        beyond = column >= self.width[front]
-        front = front[beyond]
-        key = np.searchsorted(self.keys, front * self.slots + slot[beyond])
-        column[beyond] = self.width[front] + key - self.first_key[front]
-        return column
+    def column(self, panel: Indices, rank: Indices) -> Indices:
+        """Where the first row of a panel meets a node, in the store."""
+        found = self.first_pivot[panel] + self.place[rank]
+        beyond = self.owner[rank] != panel
+        panel, side = panel[beyond], self.side[panel[beyond]]
+        key = np.searchsorted(self.keys, panel * len(self.owner) + rank[beyond])
+        tile, place = np.divmod(key - self.first_key[panel], side)
+        found[beyond] = self.first_tile[panel] + tile * side**2 + place
+        return found
 
     def position(self, a: Indices, b: Indices) -> Indices:
-        """Where the entry between two slots lies in the store."""
+        """Where the entry between two nodes lies in the store."""
         low, high = np.minimum(a, b), np.maximum(a, b)
         return self.row_start(low) + self.column(self.owner[low], high)
 
-    def update_targets(self) -> tuple[Indices, Indices, Indices]:
-        """`columns`, then `row_start` and `run_start` of each key: see `Batch`."""
-        front, slot = np.divmod(self.keys, self.slots)
-        owner = self.owner[slot]
-        opens = (np.diff(front, prepend=-1) != 0) | (np.diff(owner, prepend=-1) != 0)
+    def tilings(self) -> tuple[Tiling, ...]:
+        sides = self.side[self.order]
+        return tuple(
+            self._tiling(self.order[sides == x], x) for x in np.unique(sides).tolist()
+        )
+
+    def _tiling(self, members: Indices, side: int) -> Tiling:
+        counts = self.tiles[members]
+        panel, number = np.repeat(np.arange(len(members)), counts), ranges(counts)
+        later = np.repeat(np.arange(len(panel)), number + 1)
+
+        own = np.repeat(members, counts * side)
+        place = ranges(counts * side)
+        real, last = place < self.reach[own], self.reach[own] - 1
+        rank = self.boundary[self.first_key[own] + np.minimum(place, last)]
+        opens = (place == 0) | (np.diff(self.owner[rank], prepend=-1) != 0)
         heads = np.flatnonzero(opens)
-        skipped = heads - self.first_key[front[heads]]
-        lengths = self.fronts.reach[front[heads]] - skipped
-        starts = _starts(lengths)
-        source = np.arange(lengths.sum()) + np.repeat(heads - starts, lengths)
-        columns = self.column(np.repeat(owner[heads], lengths), slot[source])
-        # Every read of a padded run stays in bounds.
-        margin = np.zeros(self.reach.max(), int)
-        run_start = len(margin) + (starts - skipped)[np.cumsum(opens) - 1]
-        return (
-            np.concatenate([margin, columns, margin]),
-            self.row_start(slot),
-            run_start,
+        first = heads // side
+        lengths = self.tiles[own[heads]] - number[first]
+        source = np.repeat(first * side, lengths * side) + ranges(lengths * side)
+        head = np.repeat(heads, lengths * side)
+        used = real[source] & (source >= head)
+        # Additions to one place of scrap would have to wait for each other.
+        runs = np.tile(np.arange(side, dtype=np.int32), (1 + lengths.sum(), 1))
+        runs.ravel()[side:][used] = self.column(
+            self.owner[rank[head[used]]], rank[source[used]]
+        )
+
+        turn = self.round[members]
+        rounds = turn, turn[panel], turn[panel[later]]
+        pivots, tiles, pairs = (
+            _stage(each, self.round.max() + 1, side, cost)
+            for each, cost in zip(rounds, stage_costs(side), strict=True)
+        )
+
+        def padded(x: Indices, stage: Stage) -> Indices:
+            return np.concatenate(
+                [x, np.zeros((stage.chunk, *x.shape[1:]), int)]
+            ).astype(np.int32)
+
+        def by_tile(x: Indices) -> Indices:
+            return padded(x.reshape(-1, side), tiles)
+
+        return Tiling(
+            pivots,
+            tiles,
+            pairs,
+            runs=runs,
+            panel=padded(panel, tiles),
+            boundary=by_tile(real * self.slot[rank]),
+            row_start=by_tile(self.row_start(rank)),
+            run_start=by_tile((1 + starts(lengths) - first)[np.cumsum(opens) - 1]),
+            earlier=padded(later - ranges(number + 1), pairs),
+            later=padded(later, pairs),
+            first_slot=int(self.first_slot[members[0]]),
+            first_pivot=int(self.first_pivot[members[0]]),
+            first_tile=int(self.first_tile[members[0]]),
         )

@@ -1,154 +1,184 @@
 """Numeric passes over a plan: elimination, substitution and selected inversion.
 
-With its nodes in slot order the matrix is UᵀU. Every pass can
-be batched and differentiated to any order.
+In the order of elimination the matrix is UᵀU. The factor holds W = U₁₁⁻ᵀ in the pivot
+tile of each panel, so that all later work is products, and B = −U₁₂ in the others.
+These passes have forward derivatives only.
 """
 
-import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from ...._numerics.dense import blank
+from ...._numerics.roundoff import full_precision
 from ..indexing import add_at, take
-from .front import Pair, matmul, mirror, reduce_fronts
-from .plan import Batch, Plan
+from .chunks import Chunk, boundary_tiles, pivot_tiles, slots_of, sweep
+from .plan import Plan, Tiling
 
-# For each batch, U₁₁⁻ᵀ and U₁₂ of its fronts.
-Panels = tuple[Pair, ...]
-
-
-def _block(array: Array, start: int, shape: tuple[int, ...]) -> Array:
-    rows = lax.slice_in_dim(array, start, start + math.prod(shape))
-    return rows.reshape(shape + array.shape[1:])
+Store = Float[Array, " entries"]
+Values = Float[Array, " nnz"]
+Tiles = Float[Array, "c side side"]
+Slots = Float[Array, "slots k"]
 
 
-def _complement_positions(
-    plan: Plan, batch: Batch, store: Array
-) -> Int[Array, "count reach reach"]:
-    """Where a batch's Schur complements lie in the store.
+def _times(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=full_precision())
 
-    Entries below the diagonal, and padding, go to a row of scrap at its end.
+
+def _inverse_roots(tiles: Tiles) -> Tiles:
+    """W from the upper triangle of each tile, or NaN.
+
+    Elimination leaves room below the diagonal, where the inverse grows. Unlike LAPACK,
+    this loop has no cost for each tile but its arithmetic.
     """
-    step = jnp.arange(batch.boundary.shape[1], dtype=jnp.int32)
-    # A false dependence on the store, or XLA works out every batch's positions at the
-    # start and keeps them all. It changes them only once the result is NaN anyway.
-    start = jnp.where(jnp.isnan(store[0]), 0, batch.run_start)
-    columns = take(jnp.asarray(plan.columns), start[..., None] + step)
-    real = (step[:, None] <= step) & (batch.boundary[:, None] < plan.slots - 1)
-    scrap = plan.entries - 1 - step
-    return jnp.where(real, batch.row_start[..., None] + columns, scrap)
+    step = lax.iota(jnp.int32, tiles.shape[1])
+    i, k = step[:, None], step
+
+    def eliminate(j: Array, rows: Tiles) -> Tiles:
+        row = lax.dynamic_index_in_dim(rows, j, 1, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, j, 2, allow_negative_indices=False)
+        share, row = lax.optimization_barrier((row / pivot, row))
+        return jnp.where(
+            i > j, jnp.where(k == j, -share.mT, rows - share.mT * row), rows
+        )
+
+    rows = lax.fori_loop(jnp.int32(0), jnp.int32(len(step) - 1), eliminate, tiles)
+    pivots = lax.slice_in_dim(lax.collapse(rows, 1), 0, None, len(step) + 1, 1)
+    return lax.rsqrt(pivots)[..., None] * jnp.where(k < i, rows, k == i)
+
+
+def _complement(tiling: Tiling, chunk: Chunk) -> tuple[Array, Array, Array]:
+    """Two tiles, and where their product belongs. What is not wanted is scrap."""
+    earlier, later = chunk.of(tiling.earlier), chunk.of(tiling.later)
+    rows = (
+        take(tiling.row_start, earlier),
+        take(tiling.run_start, earlier) + later[:, None],
+    )
+    first, run = lax.optimization_barrier([(chunk.due[:, 0] * x).ravel() for x in rows])
+    places = lax.optimization_barrier(first[:, None] + take(tiling.runs, run))
+    return earlier, later, places.reshape(chunk.size, tiling.side, tiling.side)
 
 
 @jax.jit
-def eliminate(plan: Plan, values: Float[Array, " nnz"]) -> Panels:
+def eliminate(plan: Plan, values: Values) -> Store:
     """The Cholesky factor of the symmetric part of the matrix; NaN if there is none.
 
-    Each front factorises its pivots and subtracts their Schur complement straight
-    from its ancestors' panels, so no update waits in memory for its parent.
+    Each panel subtracts its Schur complement straight from its ancestors' tiles, so no
+    update waits in memory.
     """
-    # The store holds the negated matrix, so that products go in as they are.
-    halves = -jnp.where(plan.rows == plan.cols, values, values / 2)
+
+    def pivots(tiling: Tiling, chunk: Chunk, store: Store) -> Store:
+        return chunk.change(store, pivot_tiles(tiling), lambda A: _inverse_roots(-A))
+
+    def tiles(tiling: Tiling, chunk: Chunk, store: Store) -> Store:
+        W = pivot_tiles(tiling).gather(store, chunk.of(tiling.panel))
+        return chunk.change(store, boundary_tiles(tiling), lambda B: _times(W, B))
+
+    def pairs(tiling: Tiling, chunk: Chunk, store: Store) -> Store:
+        *pair, places = _complement(tiling, chunk)
+        a, b = (boundary_tiles(tiling).gather(store, each) for each in pair)
+        return add_at(store, places, _times(a.mT, b))
+
+    # The matrix is negated, so that products go in as they are.
+    halves = -jnp.where(plan.on_diagonal, values, values / 2)
     store = add_at(jnp.zeros(plan.entries, values.dtype), plan.position, halves)
     store = add_at(store, plan.spare, jnp.full(plan.spare.shape, -1, values.dtype))
-    panels = []
-    for batch in plan.batches:
-        panel = _block(store, batch.first_entry, batch.shape)
-        blocks = -panel[..., : batch.width], -panel[..., batch.width :]
-        inverse, coupling = reduce_fronts(blocks)
-        if batch.boundary.size:
-            update = matmul(coupling.mT, coupling)
-            store = add_at(store, _complement_positions(plan, batch, store), update)
-        panels.append((inverse, coupling))
-    return tuple(panels)
-
-
-def _to_slots(plan: Plan, b: Float[Array, "n k"]) -> Float[Array, "slots k"]:
-    return add_at(jnp.zeros((plan.slots, b.shape[1]), b.dtype), plan.slot, b)
-
-
-def _backward(plan: Plan, panels: Panels, pieces: list[Array]) -> Float[Array, "n k"]:
-    k = pieces[0].shape[-1]
-    x = jnp.zeros((plan.slots, k), pieces[0].dtype)
-    steps = list(zip(plan.batches, panels, pieces, strict=True))
-    for batch, (inverse, coupling), y in reversed(steps):
-        if batch.boundary.size:
-            y = y - matmul(coupling, take(x, batch.boundary))
-        y = matmul(y.mT, inverse).mT
-        x = lax.dynamic_update_slice_in_dim(
-            x, lax.collapse(y, 0, 2), batch.first_slot, 0
-        )
-    return take(x, plan.slot)
+    return sweep(plan, store, pivots=pivots, tiles=tiles, pairs=pairs)
 
 
 @jax.jit
-def substitute(
-    plan: Plan, panels: Panels, b: Float[Array, "n k"]
-) -> Float[Array, "n k"]:
-    """(UᵀU)⁻¹ b."""
-    if b.shape[1] == 1:
-        # XLA compiles a kernel for each product with a vector, but none for a matrix.
-        return substitute(plan, panels, jnp.tile(b, 2))[:, :1]
-    x = _to_slots(plan, b)
-    pieces = []
-    for batch, (inverse, coupling) in zip(plan.batches, panels, strict=True):
-        y = _block(x, batch.first_slot, batch.shape[:2])
-        y = matmul(inverse, y)
-        if batch.boundary.size:
-            x = add_at(x, batch.boundary, -matmul(y.mT, coupling).mT)
-        pieces.append(y)
-    return _backward(plan, panels, pieces)
+def forward(plan: Plan, factor: Store, b: Slots) -> Slots:
+    """U⁻ᵀ b."""
+
+    def pivots(tiling: Tiling, chunk: Chunk, x: Slots) -> Slots:
+        W = chunk.read(factor, pivot_tiles(tiling))
+        return chunk.change(x, slots_of(tiling, x), lambda y: _times(W, y))
+
+    def tiles(tiling: Tiling, chunk: Chunk, x: Slots) -> Slots:
+        y = slots_of(tiling, x).gather(x, chunk.of(tiling.panel))
+        terms = _times(y.mT, chunk.read(factor, boundary_tiles(tiling))).mT
+        return add_at(x, chunk.of(tiling.boundary), jnp.where(chunk.due, terms, 0))
+
+    return sweep(plan, b, pivots=pivots, tiles=tiles)
 
 
 @jax.jit
-def substitute_back(
-    plan: Plan, panels: Panels, z: Float[Array, "n k"]
-) -> Float[Array, "n k"]:
-    """U⁻¹ z, which turns white noise into draws with covariance (UᵀU)⁻¹."""
-    if z.shape[1] == 1:
-        return substitute_back(plan, panels, jnp.tile(z, 2))[:, :1]
-    z = _to_slots(plan, z)
-    pieces = [_block(z, batch.first_slot, batch.shape[:2]) for batch in plan.batches]
-    return _backward(plan, panels, pieces)
+def backward(plan: Plan, factor: Store, z: Slots) -> Slots:
+    """U⁻¹ z."""
+
+    def tiles(tiling: Tiling, chunk: Chunk, x: Slots) -> Slots:
+        known = take(x, chunk.of(tiling.boundary))
+        terms = _times(chunk.read(factor, boundary_tiles(tiling)), known)
+        own = slots_of(tiling, x)
+        return own.add(x, chunk.of(tiling.panel), jnp.where(chunk.due, terms, 0))
+
+    def pivots(tiling: Tiling, chunk: Chunk, x: Slots) -> Slots:
+        W = chunk.read(factor, pivot_tiles(tiling))
+        return chunk.change(x, slots_of(tiling, x), lambda y: _times(y.mT, W).mT)
+
+    return sweep(plan, z, downward=True, tiles=tiles, pivots=pivots)
 
 
-def _diagonals(blocks: Float[Array, "count w w"]) -> Float[Array, "count w"]:
-    flat = lax.collapse(blocks, 1)
-    return lax.slice_in_dim(flat, 0, None, stride=blocks.shape[-1] + 1, axis=1)
+class Draw(NamedTuple):
+    """`x = U⁻¹ z` and `u = U⁻ᵀ c`, which the gradient of `cᵀ U⁻¹ z` needs."""
+
+    z: Slots
+    x: Slots
+    u: Slots
 
 
 @jax.jit
-def pivots(plan: Plan, panels: Panels) -> Float[Array, " n"]:
-    """The diagonal of U, by node."""
-    diagonals = [_diagonals(inverse).ravel() for inverse, _ in panels]
-    return 1 / take(jnp.concatenate(diagonals), plan.slot)
+def pull_back(plan: Plan, factor: Store, draw: Draw | None) -> Values:
+    """The gradient Z of a draw's form, or else of logdet: the selected inverse.
 
-
-@jax.jit
-def invert_selected(
-    plan: Plan, panels: Panels
-) -> tuple[Float[Array, " n"], Float[Array, " nnz"]]:
-    """The diagonal of Σ = (UᵀU)⁻¹, and its entries on the matrix's pattern.
-
-    Takahashi's recurrence, from the roots down. With W = U₁₁⁻ᵀ and T = U₁₂Σ₂₂, a front
-    has [Σ₁₁ Σ₁₂] = Wᵀ [W + T U₁₂ᵀ W, −T], and its ancestors hold all of Σ₂₂.
+    This is the elimination in reverse, from the roots down. A panel's ancestors hold
+    all of Z₂₂, and with T = B Z₂₂ it has `[Z₁₁ Z₁₂] = Wᵀ [(S + T Bᵀ) W, T]`. For logdet
+    S = I, which is Takahashi's recurrence. A draw adds `−u xᵀ / 2` to T, and has
+    `S = −(z + B x) uᵀ / 2`. Only the lower triangle of the bracket counts.
     """
-    # Waiting for the last pivot lets this reuse the memory of the elimination's store.
-    zero = 0 * lax.stop_gradient(panels[-1][0][0, 0, 0])
-    store = blank((plan.entries,), zero)
-    for batch, (inverse, coupling) in zip(
-        plan.batches[::-1], panels[::-1], strict=True
-    ):
-        panel = inverse
-        if batch.boundary.size:
-            above = mirror(take(store, _complement_positions(plan, batch, store)))
-            cross = matmul(coupling, above)
-            own = inverse + matmul(matmul(cross, coupling.mT), inverse)
-            panel = jnp.concatenate([own, -cross], axis=-1)
-        panel = matmul(inverse.mT, panel)
-        store = lax.dynamic_update_slice_in_dim(
-            store, panel.ravel(), batch.first_entry, 0
-        )
-    return take(store, plan.diagonal), take(store, plan.position)
+
+    def pairs(tiling: Tiling, chunk: Chunk, Z: Store) -> Store:
+        earlier, later, places = _complement(tiling, chunk)
+        B, step = boundary_tiles(tiling), jnp.arange(tiling.side, dtype=Z.dtype)
+        # Fused with the gather, the rest would not be vectorised.
+        above = lax.optimization_barrier(take(Z, places.ravel()).reshape(places.shape))
+        upper_half = (1 + jnp.sign(step - step[:, None])) / 2
+        above *= jnp.where((earlier == later)[:, None, None], upper_half, 1)
+        down = _times(B.gather(factor, earlier), above)
+        across = _times(B.gather(factor, later), above.mT)
+        return B.add(B.add(Z, later, down), earlier, across)
+
+    def tiles(tiling: Tiling, chunk: Chunk, Z: Store) -> Store:
+        panel, own = chunk.of(tiling.panel), boundary_tiles(tiling)
+        W = pivot_tiles(tiling).gather(factor, panel)
+        T, B = chunk.read(Z, own), chunk.read(factor, own)
+        if draw is None:
+            S = _times(T, B.mT)
+        else:
+            u = slots_of(tiling, draw.u).gather(draw.u, panel)
+            seed = _times(-u / 2, take(draw.x, chunk.of(tiling.boundary)).mT)
+            T += seed
+            S = _times(T, B.mT) + _times(B, seed.mT)
+        Z = pivot_tiles(tiling).add(Z, panel, jnp.where(chunk.due, S, 0))
+        return chunk.change(Z, own, lambda _: _times(W.mT, T))
+
+    def pivots(tiling: Tiling, chunk: Chunk, Z: Store) -> Store:
+        W, step = chunk.read(factor, pivot_tiles(tiling)), jnp.arange(tiling.side)
+        if draw is None:
+            seed = jnp.eye(tiling.side, dtype=Z.dtype)
+        else:
+            z, _, u = (chunk.read(each, slots_of(tiling, each)) for each in draw)
+            seed = _times(-z / 2, u.mT)
+
+        def finish(S: Tiles) -> Tiles:
+            S += seed
+            return _times(W.mT, _times(jnp.where(step[:, None] >= step, S, S.mT), W))
+
+        return chunk.change(Z, pivot_tiles(tiling), finish)
+
+    steps = {"pairs": pairs, "tiles": tiles, "pivots": pivots}
+    return take(
+        sweep(plan, jnp.zeros_like(factor), downward=True, **steps), plan.position
+    )

@@ -1,23 +1,13 @@
 """Ordering, the elimination tree and its supernodes, from a pattern alone."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pymetis
 import scipy.sparse as sp
-from jaxtyping import Int
 from scipy.sparse import csgraph
 
-Indices = Int[np.ndarray, "_"]
-
-# Up to this size one dense block compiles and runs faster than any tree.
-DENSE_SIZE = 128
-
-# Rough nanoseconds for a front's library calls, an entry of its panel, an entry of
-# its Schur complement and a multiply-add. They steer merging and batching only.
-CALL_COST, PANEL_COST, UPDATE_COST, FLOP_COST = 2000.0, 24.0, 4.0, 0.05
-# What a level of the tree is charged for the time that it takes to compile.
-LEVEL_COST = 1e6
+from ..indexing import Indices
 
 
 class Fronts(NamedTuple):
@@ -33,27 +23,14 @@ class Fronts(NamedTuple):
     reach: Indices
 
 
-def front_cost(width: Any, reach: Any) -> Any:
-    """Estimated nanoseconds to eliminate one front."""
-    size = width + reach
-    return (
-        CALL_COST
-        + PANEL_COST * width * size
-        + UPDATE_COST * reach * reach
-        + FLOP_COST * width * (size * reach + width * width / 6)
-    )
-
-
 def find_fronts(n: int, rows: Indices, cols: Indices) -> Fronts:
     """The fronts of a graph, given each edge once."""
-    if n <= DENSE_SIZE:
-        return Fronts(np.zeros(n, int), np.array([-1]), np.array([n]), np.array([0]))
     rank = _nested_dissection(n, rows, cols)
     parent = _elimination_tree(n, *_low_high(rank[rows], rank[cols]))
     relabel, parent = _postorder(parent)
     rank = relabel[rank]
     reach = _column_counts(parent, *_low_high(rank[rows], rank[cols]))
-    fronts = _merge(_supernodes(parent, reach))
+    fronts = _supernodes(parent, reach)
     return fronts._replace(of_node=fronts.of_node[rank])
 
 
@@ -149,33 +126,3 @@ def _supernodes(parent: Indices, reach: Indices) -> Fronts:
     of_node = np.append(0, np.cumsum(~joins_next))
     above = np.append(of_node, -1)[parent[tops]]
     return Fronts(of_node, above, np.bincount(of_node), reach[tops])
-
-
-def _merge(fronts: Fronts) -> Fronts:
-    """Absorb a child into its parent wherever the added zeros cost less than it."""
-    count = len(fronts.parent)
-    order = np.lexsort((-fronts.reach, fronts.parent))
-    order = order[fronts.parent[order] >= 0]
-    width, reach = fronts.width.tolist(), fronts.reach.tolist()
-    # Disjoint subtrees share a level, so each pays for it by its share of nodes.
-    share = (LEVEL_COST * fronts.width / len(fronts.of_node)).tolist()
-    cost = front_cost(fronts.width, fronts.reach).tolist()
-    absorbed = np.zeros(count, bool)
-    for child, above in zip(order.tolist(), fronts.parent[order].tolist(), strict=True):
-        together = front_cost(width[child] + width[above], reach[above])
-        share[above] += share[child]
-        if together < cost[child] + cost[above] + share[child]:
-            width[above] += width[child]
-            cost[above] = together
-            absorbed[child] = True
-    into = np.where(absorbed, fronts.parent, np.arange(count))
-    while absorbed[into].any():
-        into = into[into]
-    kept = np.flatnonzero(~absorbed)
-    label = np.append((np.cumsum(~absorbed) - 1)[into], -1)
-    return Fronts(
-        label[fronts.of_node],
-        label[fronts.parent[kept]],
-        np.array(width)[kept],
-        fronts.reach[kept],
-    )
