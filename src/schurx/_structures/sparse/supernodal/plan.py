@@ -5,6 +5,8 @@ has a side's worth of slots for its nodes, and holds their rows of the upper Cho
 factor. All tiles lie in one flat array, the store, which begins with some scrap.
 """
 
+from typing import Any
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Int
@@ -24,7 +26,7 @@ ROUND_ENTRIES = 2**19
 class Stage(eqx.Module):
     """Like tasks, sorted by round, that a loop takes `chunk` at a time."""
 
-    bounds: Int[np.ndarray, " rounds+1"]
+    bounds: Int[Any, " rounds+1"]
     chunk: int = eqx.field(static=True)
 
 
@@ -39,14 +41,14 @@ class Tiling(eqx.Module):
     pivots: Stage
     tiles: Stage
     pairs: Stage
-    panel: Int[np.ndarray, " tiles"]
-    boundary: Int[np.ndarray, "tiles side"]
+    panel: Int[Any, " tiles"]
+    boundary: Int[Any, "tiles side"]
     """Slots, padded with 0, which no node has."""
-    row_start: Int[np.ndarray, "tiles side"]
-    run_start: Int[np.ndarray, "tiles side"]
-    runs: Int[np.ndarray, "_ side"]
-    earlier: Int[np.ndarray, " pairs"]
-    later: Int[np.ndarray, " pairs"]
+    row_start: Int[Any, "tiles side"]
+    run_start: Int[Any, "tiles side"]
+    runs: Int[Any, "_ side"]
+    earlier: Int[Any, " pairs"]
+    later: Int[Any, " pairs"]
     first_slot: int = eqx.field(static=True)
     first_pivot: int = eqx.field(static=True)
     first_tile: int = eqx.field(static=True)
@@ -60,15 +62,15 @@ class Plan(eqx.Module):
     """All that a numeric factorisation needs to know of a pattern."""
 
     tilings: tuple[Tiling, ...]
-    slot: Int[np.ndarray, " n"]
-    diagonal: Int[np.ndarray, " n"]
+    slot: Int[Any, " n"]
+    diagonal: Int[Any, " n"]
     """Each node's pivot in the store."""
-    spare: Indices
+    spare: Int[Any, " spare"]
     """The pivots of slots that have no node."""
-    position: Int[np.ndarray, " nnz"]
+    position: Int[Any, " nnz"]
     """Each entry of the matrix in the store."""
-    on_diagonal: Bool[np.ndarray, " nnz"]
-    degree: Int[np.ndarray, " n"]
+    on_diagonal: Bool[Any, " nnz"]
+    degree: Int[Any, " n"]
     slots: int = eqx.field(static=True)
     entries: int = eqx.field(static=True)
 
