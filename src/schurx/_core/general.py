@@ -71,6 +71,11 @@ def settled(matrix: Float[Array, "n n"], magnitude: Vector) -> Float[Array, "n n
         return require(sound | jnp.any(jnp.isnan(matrix)), NOT_SEMIDEFINITE) * matrix
 
 
+def flattened(operator: "Operator") -> "Operator":
+    """The form in which it is factorised: itself, or its parts as one sparse matrix."""
+    return rules.flattenings(operator, None) or operator
+
+
 def factor_of(operator: "Operator", need: Need, *, subspace: bool = False) -> Factor:
     """The stored factor or a new one. Only a density may be on a `subspace`."""
     if operator._stored is not None:
@@ -82,7 +87,7 @@ def factor_of(operator: "Operator", need: Need, *, subspace: bool = False) -> Fa
         require_finite_leaves(operator)
         if need is not Need.INVERTIBLE or operator.semidefinite:
             operator.verify(Need.SEMIDEFINITE, Rows(operator.shape[0]))
-    factor = operator.factor(need)
+    factor = flattened(operator).factor(need)
     if not subspace and factor.nullity() is not None:
         raise ValueError(ON_A_SUBSPACE)
     return factor

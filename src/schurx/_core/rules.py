@@ -65,6 +65,9 @@ improper_updates = Rules()
 conversions = Rules()
 """`(lineax operator, None)` to the same as an `Operator`. It is internal."""
 
+flattenings = Rules()
+"""`(A, None)` to one sparse matrix, where that is the better to factorise. Internal."""
+
 roots = Rules()
 """`(cov, None)` to a root, where it has none of its own. It is internal."""
 

@@ -245,7 +245,11 @@ class _SubspaceFactor(Factor):
 @rules.updates.register(Constrained, priority=20)
 def _update(given: Constrained, evidence: Evidence) -> Update:
     prior = given.without_gain()
-    inner = update(prior.field, evidence)
+    return under_constraints(prior, update(prior.field, evidence), evidence)
+
+
+def under_constraints(prior: Constrained, inner: Update, evidence: Evidence) -> Update:
+    """The update of a prior with no gain, given that of its field."""
     start, field = inner.posterior()
     cov = prior.replace(field=field)
     shift, distance = cov.corrections().move(start[:, None])

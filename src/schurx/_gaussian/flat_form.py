@@ -11,10 +11,9 @@ from typing import NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array
 
 from .._core import rules
-from .._core.algebra import guarded
 from .._core.directions import Directions
 from .._core.factor import (
     Columns,
@@ -41,7 +40,6 @@ from .._core.refusal import (
     unless_cancelled,
     unless_doubtful,
 )
-from .._core.restriction import principal
 from .._core.rows import Rows
 from .._core.stored import Stored
 from .._core.trend import Fit, Trend
@@ -54,6 +52,7 @@ from .evidence import LOG_2PI, Evidence, Readings, Update, guarded_update
 from .feedback import joined_update, unnested
 from .posterior import (
     Posterior,
+    Rewritten,
     data_factor,
     restored,
     stored_for,
@@ -267,13 +266,11 @@ def _stiffness(
     return stiff, noise
 
 
-class FlatPosterior(Posterior):
+class FlatPosterior(Rewritten):
     """The finite part of a posterior whose prior is `Flat`, or may turn out to be.
 
     In the second case no `Flat` holds it, so it refuses an infinite variance itself.
     """
-
-    _plain = False
 
     def _flat_prior(self) -> Flat | None:
         return split_flat(self.prior)
@@ -281,44 +278,13 @@ class FlatPosterior(Posterior):
     def _is_proper(self) -> bool:
         return self._flat_prior() is None
 
-    def _written(self) -> Operator | None:
-        """Its parts as this attempt finds them, or None if nothing is flat."""
-
-        def write() -> Operator | None:
-            prior = self._flat_prior()
-            if prior is None:
-                return None
-            if isinstance(self.prior, Flat):
-                part = _Solution.of(prior, self.model, self.innovation).whole.base
-            else:
-                part = _Solution.of_zeros(prior, self.model).whole
-            return guarded(principal(part, self.kept), self.guard())
-
-        return effort.once((self, FlatPosterior), write)
-
-    def _pairs(self, rows: Array, columns: Array) -> Vector:
-        return self._reader()._pairs(rows, columns)
-
-    def _reader(self) -> Operator:
-        return self._written() or super()  # type: ignore[return-value]
-
-    def matmul(self, x: Columns) -> Columns:
-        return self._reader().matmul(x)
-
-    def diagonal(self) -> Vector:
-        return self._reader().diagonal()
-
-    def magnitude(self) -> Vector:
-        return self._reader().magnitude()
-
-    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
-        return self._reader().block(rows, columns)
-
-    def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        return self._reader().draw(key, count)
-
-    def root(self) -> Operator | None:
-        return None
+    def _write(self) -> Operator | None:
+        prior = self._flat_prior()
+        if prior is None:
+            return None
+        if isinstance(self.prior, Flat):
+            return _Solution.of(prior, self.model, self.innovation).whole.base
+        return _Solution.of_zeros(prior, self.model).whole
 
     def factor(self, need: Need) -> Factor:
         written = self._written()

@@ -24,6 +24,7 @@ from .._core.operator import Operator
 from .._core.refusal import about, require
 from .._core.restriction import Masked, masked, principal, submatrix
 from .._core.rows import Rows
+from .._core.stored import Stored
 from .._numerics import dense, lu, roundoff, sizes
 from .._numerics.regularise import exceeds
 from .._numerics.roundoff import epsilon, positive_or_one
@@ -53,7 +54,7 @@ def update_in_precision_form(prior: Inverse, evidence: Evidence) -> Update | Non
         turns_dense |= modest and (type(total) is Sum or is_dense(total))
     if (evidence.some_exact or turns_dense) and sizes.fits_in_reserve(m, m):
         return None
-    return _read_combinations(prior, evidence)
+    return read_combinations(prior, evidence)
 
 
 def noise_weight(evidence: Evidence) -> Operator:
@@ -130,6 +131,13 @@ def _scaled_away(prior: Inverse) -> tuple[Inverse, Scalar | None]:
     return prior.without_gain(), present.astype(prior.dtype)
 
 
+def _holding(cov: Inverse, matrix: Operator, factor: Factor) -> Inverse:
+    """With the factor of its free precision. Guards go to a gain, and keep it."""
+    gain = jnp.ones((), cov.dtype) if cov.gain is None else cov.gain
+    precision = matrix.replace(_stored=Stored.for_this_call(factor))
+    return cov.replace(precision=precision, gain=gain)
+
+
 def nudged(noise: Readings, scale: Readings) -> Readings:
     """The noise, with its zeros moved just enough to carry a derivative."""
     return noise + lax.stop_gradient(
@@ -141,6 +149,8 @@ def read_variables(
     given: Inverse,
     data: Evidence,
     with_weights: Callable[[Operator, Scalar], Operator] | None = None,
+    *,
+    keep_factor: bool = False,
 ) -> Update:
     """Noisy readings add to the diagonal, and exact ones pin their variables.
 
@@ -190,7 +200,8 @@ def read_variables(
     def posterior() -> tuple[Vector, Operator]:
         agrees = jnp.abs(value) <= 64 * epsilon(value.dtype) * data.size
         valid = require(agrees | movable | ~exact, CONTRADICTION)
-        return valid * (start + step), guarded(cov, valid)
+        kept = _holding(cov, proper, factor) if keep_factor else cov
+        return valid * (start + step), guarded(kept, valid)
 
     def log_evidence() -> Scalar:
         misfit = jnp.sum(noisy * (value - start - step) ** 2 / safe + jnp.log(safe))
@@ -214,7 +225,9 @@ def pin_and_drop(given: Inverse, data: Evidence, kept: Rows) -> tuple[Vector, Op
     return -cov.matmul(pull)[:, 0], cov.replace(gain=gain)
 
 
-def _read_combinations(given: Inverse, evidence: Evidence) -> Update:
+def read_combinations(
+    given: Inverse, evidence: Evidence, *, keep_factor: bool = False
+) -> Update:
     """Many structured rows, each with a weight."""
     prior, gain = _scaled_away(given)
     design, noise = evidence.design, evidence.noise
@@ -227,7 +240,9 @@ def _read_combinations(given: Inverse, evidence: Evidence) -> Update:
     cov = Inverse(
         informed(prior.precision, design, weight).promised(), prior.free, gain, True
     )
-    factor = precision_factor(cov.free_precision())
+    matrix = cov.free_precision()
+    factor = precision_factor(matrix)
+    kept = _holding(cov, matrix, factor) if keep_factor else cov
     force = design.transpose().matmul(weight.matmul(evidence.residual[:, None]))
     shift = cov.unpinned(factor.solve(cov.unpinned(force)))[:, 0]
     # The sum is stored rounded, so its rounding must not rival the prior anywhere.
@@ -245,7 +260,7 @@ def _read_combinations(given: Inverse, evidence: Evidence) -> Update:
         terms += evidence.count * LOG_2PI
         return valid * precision_log_evidence(prior, factor, shift, terms)
 
-    return Update(lambda: (valid * shift, guarded(cov, valid)), log_evidence)
+    return Update(lambda: (valid * shift, guarded(kept, valid)), log_evidence)
 
 
 def _row_softness(design: Operator, soft: Vector) -> Readings:

@@ -17,9 +17,9 @@ import numpy as np
 from jax import lax
 
 from .._core import rules, twins
-from .._core.algebra import Picker
+from .._core.algebra import Congruence, Picker
 from .._core.checked import checked, is_plain
-from .._core.dense import Dense
+from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need, Scalar, Vector
 from .._core.flat import split_flat
@@ -183,12 +183,22 @@ def verified_prior(prior: Operator, evidence: Evidence) -> Guard:
         prior = prior if parts is None else parts.finite
         valid = verified_variances(prior)
         if rows is None:
+            read = _what_is_read(prior, evidence.design)
             return valid * verified(
-                read_cov(prior, evidence.design), need, evidence.mask
+                read, need, None if read is prior else evidence.mask
             )
         return valid * verified(
             prior, need, rows.mask() if len(rows) > rows.size else rows
         )
+
+
+def _what_is_read(prior: Operator, design: Operator) -> Operator:
+    """`H K Hᵀ`, or all of K if that is the cheaper to check."""
+    m, n = design.shape
+    if isinstance(design, Dense) or is_dense(prior) or sizes.is_small(m):
+        return read_cov(prior, design)
+    read = prior if m > n else read_cov(prior, design)
+    return prior if isinstance(read, Congruence) else read
 
 
 def condition(prior: Operator, evidence: Evidence) -> Update:
@@ -204,14 +214,19 @@ def update(prior: Operator, evidence: Evidence) -> Update:
     """What checked evidence does to a checked prior of zero mean."""
 
     def choose_a_form(evidence: Evidence) -> Update:
-        found = closed_form(prior, evidence)
-        return found or compressed(prior, evidence).then(in_covariance_form)
+        return closed_form(prior, evidence) or general_update(prior, evidence)
+
+    return pooled(evidence).then(choose_a_form)
+
+
+def general_update(prior: Operator, evidence: Evidence) -> Update:
+    """In covariance form, which asks nothing of the structure."""
 
     def in_covariance_form(evidence: Evidence) -> Update:
         found = rules.improper_updates(prior, evidence)
         return found or update_in_covariance_form(prior, evidence)
 
-    return pooled(evidence).then(choose_a_form)
+    return compressed(prior, evidence).then(in_covariance_form)
 
 
 def closed_form(prior: Operator, evidence: Evidence) -> Update | None:

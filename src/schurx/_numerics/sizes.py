@@ -53,6 +53,11 @@ def is_small_grid(cells: int) -> bool:
     return cells <= 1024
 
 
+def is_direct_grid(cells: int) -> bool:
+    """Whether a sparse factor of a grid is affordable, in three dimensions too."""
+    return cells <= 2**18
+
+
 def is_tall(rows: int, variables: int) -> bool:
     """Whether readings so outnumber the variables that pooling them pays."""
     return rows > 2 * variables > 0 and not is_tiny(rows)

@@ -1,5 +1,5 @@
 """One package for each public structure. None imports another: see `pairs`."""
 
-from . import pairs
+from . import flattening, pairs
 
-__all__ = ["pairs"]
+__all__ = ["flattening", "pairs"]

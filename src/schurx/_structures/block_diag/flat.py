@@ -1,12 +1,13 @@
 """Blocks that are flat, as flat directions of the whole."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from ..._core import rules
 from ..._core.directions import Directions
-from ..._core.factor import Columns
 from ..._core.flat import Flat, moved_out, without_zero_rows
 from ..._core.inputs import convert
 from ..._core.operator import Operator
@@ -35,21 +36,8 @@ def _(operator: BlockDiag) -> Flat | None:
         (layout.size, _count(operator)), operator.dtype, "A sum of so many flat blocks"
     )
 
-    def of_batch(number: int, directions: Directions) -> Directions:
-        def spread(stack: Array) -> Columns:
-            count, size, k = stack.shape
-            own = (
-                stack[:, :, None] * jnp.eye(count, dtype=stack.dtype)[:, None, :, None]
-            )
-            shapes = zip(layout.counts, layout.sizes, strict=True)
-            parts = [jnp.zeros((*shape, count * k), stack.dtype) for shape in shapes]
-            parts[number] = own.reshape(count, size, count * k)
-            return layout.join(parts)
-
-        return directions.map(spread)
-
     parts = [
-        of_batch(number, batch.directions)
+        batch.directions.map(functools.partial(layout.spread, number))
         for number, batch in enumerate(operator.batches)
         if isinstance(batch, Flat)
     ]

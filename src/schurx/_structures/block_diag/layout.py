@@ -35,6 +35,24 @@ class Layout:
         rows = np.repeat(batches, lengths * np.array(self.sizes)[batches])
         return np.argsort(rows, kind="stable")
 
+    def starts(self) -> list[np.ndarray]:
+        """The first row of each block, in batches."""
+        batches = np.repeat(*np.array(self.runs).T)
+        lengths = np.array(self.sizes)[batches]
+        starts = np.cumsum(lengths) - lengths
+        return [starts[batches == number] for number in range(len(self.sizes))]
+
+    def spread(self, number: int, stack: Array) -> Array:
+        """The k columns of each block of one batch, as columns of the whole."""
+        count, size, k = stack.shape
+        if not k:
+            return jnp.zeros((self.size, 0), stack.dtype)
+        own = stack[:, :, None] * jnp.eye(count, dtype=stack.dtype)[:, None, :, None]
+        shapes = zip(self.counts, self.sizes, strict=True)
+        parts = [jnp.zeros((*shape, count * k), stack.dtype) for shape in shapes]
+        parts[number] = own.reshape(count, size, count * k)
+        return self.join(parts)
+
     def split(self, x: Array) -> list[Array]:
         """The rows of `x` as one `(count, size, ...)` array for each batch."""
         order, shapes = self._order(), list(zip(self.counts, self.sizes, strict=True))

@@ -1,8 +1,8 @@
 """Sparse matrices and fields on graphs."""
 
-from . import combine
+from . import combine, flatten, latent
 from .graph import graph_precision
 from .operator import Sparse
 from .zero_sum import intrinsic
 
-__all__ = ["Sparse", "combine", "graph_precision", "intrinsic"]
+__all__ = ["Sparse", "combine", "flatten", "graph_precision", "intrinsic", "latent"]

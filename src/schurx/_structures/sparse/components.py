@@ -2,11 +2,25 @@
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+from scipy.sparse import csgraph
 
+from ..._core.refusal import is_traced
 from .indexing import add_at, take
 from .operator import Sparse
+
+
+def count_groups(matrix: Sparse) -> int:
+    """The components of two nodes or more. A traced weight counts as an edge."""
+    pattern, traced = matrix.pattern, is_traced(matrix.values)
+    joins = np.ones(len(pattern), bool) if traced else np.asarray(matrix.values) != 0
+    where = pattern.rows[joins], pattern.cols[joins]
+    graph = scipy.sparse.csr_array((joins[joins], where), pattern.shape)
+    label = csgraph.connected_components(graph, directed=False)[1]
+    return int(np.sum(np.bincount(label) > 1))
 
 
 class Components(eqx.Module):

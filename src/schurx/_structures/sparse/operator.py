@@ -1,15 +1,18 @@
 """The sparse operator and its Cholesky factor."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import scipy.sparse
 from jax.experimental import sparse as jsparse
 from jaxtyping import Array, Float
 
 from ..._core import general
+from ..._core.dense import Dense
 from ..._core.factor import (
     Columns,
     Factor,
@@ -18,7 +21,14 @@ from ..._core.factor import (
     Vector,
     spoiled,
 )
-from ..._core.inputs import as_array, common_dtype, convert, expect_shape, real_array
+from ..._core.inputs import (
+    as_array,
+    as_operator,
+    common_dtype,
+    convert,
+    expect_shape,
+    real_array,
+)
 from ..._core.operator import Operator
 from ..._core.refusal import Guard, is_traced, require
 from ..._core.restriction import Submatrix, masked
@@ -27,7 +37,7 @@ from ..._numerics import roundoff, sizes
 from ..._numerics.batching import proven_or
 from .factor import SparseFactor, described
 from .indexing import Indices, add_at, opaque, take
-from .pattern import Pattern, gather, mirror_of, transposed
+from .pattern import MOST_TERMS, Pattern, gather, mirror_of, transposed
 
 NOT_SYMMETRIC = (
     "The sparse {subject} is not symmetric. If it stores one triangle only, add the "
@@ -62,7 +72,9 @@ class Sparse(Operator):
     Args:
         matrix: A SciPy sparse matrix of any format, a BCOO or BCSR with concrete
             indices, or a concrete dense array. Repeated entries are summed. It may be
-            rectangular.
+            rectangular. It may also be any `BlockDiag`, `Kronecker`, `KroneckerSum`,
+            sum or product of sparse, diagonal, banded and dense parts, whose values may
+            be traced. Every entry of a dense part is kept, zero or not.
 
     Examples:
         >>> import scipy.sparse, schurx as sx
@@ -77,7 +89,10 @@ class Sparse(Operator):
     """Whether it was symmetric by construction: a tag, which is still checked."""
 
     def __init__(self, matrix: Any, *, mirrored: bool = False):
-        if not isinstance(matrix, Entries | Sparse):
+        if isinstance(matrix, lx.AbstractLinearOperator) and type(matrix) is not Sparse:
+            matrix = as_sparse(as_operator(matrix, "matrix"), MOST_TERMS)
+            mirrored |= matrix.mirrored
+        elif not isinstance(matrix, Entries | Sparse):
             matrix = _read(matrix, "matrix", None)
         self.values, self.pattern = matrix.values, matrix.pattern
         self.mirrored = mirrored
@@ -202,6 +217,40 @@ class SparseBlock(Submatrix):
 
     def masked(self, mask: Rows) -> Operator:
         return self._over(self.parent.masked(self.rows.keeping(mask).mask()))
+
+
+class NotSparse(ValueError):
+    """A part of an operator has no sparse form, or the whole has too many entries."""
+
+
+def at_most(count: int, most: int) -> None:
+    if count > most:
+        raise NotSparse(f"The sparse form would take {count:,} terms, over {most:,}.")
+
+
+def assembled(
+    shape: tuple[int, int],
+    rows: Indices,
+    cols: Indices,
+    terms: Array,
+    mirrored: bool = False,
+) -> Sparse:
+    """The sum of terms at these places."""
+    return Sparse(Entries.summed(*gather(shape, rows, cols), terms), mirrored=mirrored)
+
+
+@functools.singledispatch
+def as_sparse(operator: Operator, most: int) -> Sparse:
+    """The operator with about `most` entries at most. Otherwise raises `NotSparse`."""
+    (m, n), name = operator.shape, type(operator).__name__
+    if not (isinstance(operator, Dense) or sizes.is_small(min(m, n))):
+        raise NotSparse(f"The {name} of shape {(m, n)} has no sparse form.")
+    at_most(m * n, most)
+    values, (rows, cols) = (
+        general.densified(operator),
+        np.indices((m, n)).reshape(2, -1),
+    )
+    return assembled((m, n), rows, cols, values.ravel(), operator.symmetric)
 
 
 def _read(matrix: Any, name: str, dtype: np.dtype | None) -> Entries:

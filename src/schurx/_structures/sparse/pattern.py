@@ -10,6 +10,9 @@ import scipy.sparse
 from .indexing import Indices
 from .supernodal.plan import MEMORY_LIMIT
 
+MOST_TERMS = MEMORY_LIMIT // 64
+"""Sorting the terms of a matrix takes about eight words for each."""
+
 
 class Pattern:
     """Where a matrix has entries: sorted by row and column, with no repeats.
@@ -77,9 +80,19 @@ def mirror_of(pattern: Pattern) -> Indices:
     return np.where(found > 0, found - 1, count).astype(np.int32)
 
 
+@functools.lru_cache(maxsize=8)
 def union(a: Pattern, b: Pattern) -> tuple[Pattern, Indices]:
     """The pattern of a sum, and the places of the entries of `a` and then of `b`."""
     return gather(a.shape, np.append(a.rows, b.rows), np.append(a.cols, b.cols))
+
+
+@functools.lru_cache(maxsize=8)
+def kronecker(a: Pattern, b: Pattern) -> tuple[Pattern, Indices]:
+    """The pattern of `a ⊗ b`, and the place of each entry of `a` times each of `b`."""
+    (p, q), (r, s) = a.shape, b.shape
+    rows = np.add.outer(a.rows.astype(np.int64) * r, b.rows)
+    cols = np.add.outer(a.cols.astype(np.int64) * s, b.cols)
+    return gather((p * r, q * s), rows.ravel(), cols.ravel())
 
 
 class Terms(NamedTuple):
@@ -91,12 +104,16 @@ class Terms(NamedTuple):
     right: Indices
 
 
+def count_terms(a: Pattern, b: Pattern) -> int:
+    return int(np.bincount(b.rows, minlength=b.shape[0])[a.cols].sum())
+
+
+@functools.lru_cache(maxsize=8)
 def product(a: Pattern, b: Pattern) -> Terms:
     row_sizes = np.bincount(b.rows, minlength=b.shape[0])
     repeats = row_sizes[a.cols]
     count = int(repeats.sum())
-    # Sorting the terms takes about eight words for each.
-    if 64 * count > MEMORY_LIMIT:
+    if count > MOST_TERMS:
         raise ValueError(
             f"This sparse product has {count:,} terms and would need about "
             f"{64 * count / 2**30:,.0f} GiB, over the limit of "

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ..._core import rules
 from ..._core.checked import checked
+from ..._core.dense import Dense
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector, spoiled
 from ..._core.general import clip_variance, densified, verdict, verified
 from ..._core.inputs import MatrixLike, as_square, is_operator
@@ -28,10 +30,10 @@ from ..._gaussian.constrained import with_null_space
 from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged
 from ..._numerics.roundoff import epsilon, positive_or_one, raised_to, safe_sqrt
-from .components import Components
+from .components import Components, count_groups
+from .flatten import if_sparse
 from .indexing import take
-from .operator import Entries, Sparse
-from .pattern import gather
+from .operator import Sparse
 
 NOT_LAPLACIAN = (
     "`Q` is not a Laplacian: its rows must sum to zero, and hold no NaN or infinity. "
@@ -66,16 +68,16 @@ def intrinsic(Q: MatrixLike, *, null_space: MatrixLike | None = None) -> Operato
         return with_null_space(Q, null_space)
     matrix = as_square(Q if is_operator(Q) or is_traced(Q) else Sparse(Q), "Q")
     if not isinstance(matrix, Sparse):
-        values = densified(matrix).ravel()
-        pattern, _ = gather(matrix.shape, *np.indices(matrix.shape).reshape(2, -1))
-        matrix = Sparse(Entries(values, pattern))
-    return _intrinsic(matrix)
+        sparse = if_sparse(lambda: Sparse(matrix))
+        matrix = sparse or Sparse(Dense(densified(matrix)))
+    return _intrinsic(matrix, count_groups(matrix))
 
 
 @checked
-def _intrinsic(laplacian: Sparse) -> Operator:
+def _intrinsic(laplacian: Sparse, groups: int) -> Operator:
     everywhere, one = jnp.ones(laplacian.shape[0], bool), jnp.ones((), laplacian.dtype)
-    field = Intrinsic(laplacian, Components.of(laplacian), everywhere, everywhere, one)
+    components = Components.of(laplacian)
+    field = Intrinsic(laplacian, components, everywhere, everywhere, one, groups)
     return field._guarded(field.verify(Need.SYMMETRIC, Rows(len(everywhere))))
 
 
@@ -91,6 +93,8 @@ class Intrinsic(Operator):
     free: Bool[Array, " n"]
     floating: Bool[Array, " n"]
     gain: Scalar
+    groups: int = eqx.field(static=True)
+    """The components of two nodes or more, as far as is known before tracing."""
     _on_a_subspace = True
 
     @property
@@ -260,6 +264,7 @@ def _update(given: Intrinsic, evidence: Evidence) -> Update | None:
         prior.free & ~exact,
         prior.floating & ~components.any(data.seen),
         prior.gain,
+        prior.groups,
     )
     field = cov.anchored()
     force = (weight * value)[:, None] - prior.precision.matmul(pins[:, None])

@@ -1,0 +1,198 @@
+"""The update of a prior whose parts make one sparse precision: a latent Gaussian model.
+
+The covariance form would take a solve for each reading, and a dense factor of them all.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from ..._core import rules
+from ..._core.algebra import Congruence, Sum, congruence, guarded
+from ..._core.dense import Dense
+from ..._core.diagonal import Diagonal
+from ..._core.factor import Factor, Need, Scalar, Vector
+from ..._core.general import factor_of
+from ..._core.inverse import Inverse
+from ..._core.operator import Operator
+from ..._core.refusal import Guard, guard_of, unless_doubtful
+from ..._core.rows import Rows
+from ..._gaussian.constrained import Constrained, under_constraints
+from ..._gaussian.evidence import LOG_2PI, Evidence, Update
+from ..._gaussian.posterior import Rewritten
+from ..._gaussian.precision_form import informed, read_combinations, read_variables
+from ..._gaussian.update import general_update
+from ..._numerics import effort, sizes
+from ..._numerics.effort import Effort
+from .field import Field, as_field
+from .flatten import if_sparse, times, worthwhile
+from .operator import NotSparse, Sparse, as_sparse
+
+
+class _Assembled(Inverse):
+    """A sparse precision whose `parts` are quicker to factorise than it is."""
+
+    parts: Operator | None = None
+
+    def free_precision(self) -> Operator:
+        if self.parts is None or self.precision._stored is not None:
+            return super().free_precision()
+        return self.parts
+
+
+class Latent(NamedTuple):
+    """The variables are `transform z`, for a field z that the evidence reads."""
+
+    transform: Sparse | None
+    field: Field
+    precision: Sparse
+    evidence: Evidence
+
+    @classmethod
+    def of(cls, prior: Operator, evidence: Evidence) -> "Latent | None":
+        """None unless its entries are fewer than those of the readings' covariance."""
+        m, n = evidence.design.shape
+        if sizes.is_small_graph(min(m, n)):
+            return None
+        return if_sparse(lambda: cls._of(prior, evidence, worthwhile(m)))
+
+    @classmethod
+    def _of(cls, prior: Operator, evidence: Evidence, most: int) -> "Latent":
+        transform, data = None, evidence.by_variable() or evidence
+        if type(prior) is Congruence:
+            transform, prior = as_sparse(prior.transform, most), prior.cov
+        most = min(most, worthwhile(prior.shape[0]))
+        field = as_field(prior, most)
+        precision = as_sparse(field.held, most)
+        if field.absent is not None:
+            precision = precision.plus_diagonal(-field.absent.astype(prior.dtype))
+        if transform is not None or data.rows is None or data.variances is None:
+            if data.noise is None or isinstance(data.noise, Dense):
+                raise NotSparse("The data have no sparse precision.")
+            design = as_sparse(data.design, most)
+            design = times(design, transform, most) if transform else design
+            data = data.replace(design=design)
+        return cls(transform, field, precision, data)
+
+    def update(self) -> Update:
+        """Its posterior holds a factor, and must not leave this call."""
+        field, evidence, n = self.field, self.evidence, self.precision.shape[0]
+        free = None if field.free is None else Rows(n, None, field.free)
+        prior = _Assembled(self.precision, free, None, True, field.held)
+        read = read_combinations if evidence.rows is None else read_variables
+        inner = read(prior, evidence, keep_factor=True)
+        if field.count:
+            springs = Rows(n, field.anchors), field.stiffness
+            whole = Constrained(prior, field.basis, *springs, jnp.ones((), prior.dtype))
+            inner = under_constraints(whole, inner, evidence)
+
+        def posterior() -> tuple[Vector, Operator]:
+            shift, cov = inner.posterior()
+            if self.transform is None:
+                return shift, cov
+            moved = self.transform.matmul(shift[:, None])[:, 0]
+            return guard_of(shift) * moved, Congruence(self.transform, cov)
+
+        def log_evidence() -> Scalar:
+            flat = (
+                0 if field.absent is None else jnp.sum(field.absent, dtype=prior.dtype)
+            )
+            return inner.log_evidence() + 0.5 * flat * LOG_2PI
+
+        return Update(posterior, log_evidence)
+
+
+def _informed(precision: Operator, design: Operator) -> Operator:
+    """The structure of the posterior precision."""
+    unit = Diagonal(jnp.ones(design.shape[0], design.dtype), None, True)
+    return informed(precision, design, unit)
+
+
+def _has_a_fallback(evidence: Evidence) -> bool:
+    """Whether the covariance form fits. It takes singular blocks and exact rows too."""
+    m, n = evidence.design.shape
+    pooled = sizes.is_tall(m, n) and sizes.is_quick_to_check(n)
+    return sizes.fits_in_reserve(m, m) or (pooled and evidence.rows is None)
+
+
+def _in_this_attempt(
+    prior: Operator, evidence: Evidence, model: Latent | None
+) -> Update:
+    fallback = _has_a_fallback(evidence)
+    if model is None or (fallback and effort.reached(Effort.DENSE)):
+        return general_update(prior, evidence)
+    found = model.update()
+    valid: Guard = 1.0
+    if fallback and model.evidence.rows is None and evidence.variances is not None:
+        valid = unless_doubtful(~evidence.has_exact_rows())
+
+    def posterior() -> tuple[Vector, Operator]:
+        shift, cov = found.posterior()
+        return valid * shift, guarded(cov, valid)
+
+    return Update(posterior, lambda: valid * found.log_evidence())
+
+
+class LatentPosterior(Rewritten):
+    """Each call assembles the posterior precision again, in its own arithmetic."""
+
+    def _write(self) -> Operator:
+        model = Latent.of(self.prior, self.model)
+        return _in_this_attempt(self.prior, self.model, model).posterior()[1]
+
+    def factor(self, need: Need) -> Factor:
+        written = self._written()
+        assert written is not None
+        return factor_of(written, need, subspace=True)
+
+    def plan(self) -> str:
+        model = Latent.of(self.prior, self.model)
+        assert model is not None
+        count, total = (
+            model.field.count,
+            _informed(model.precision, model.evidence.design),
+        )
+        return f"one sparse precision, and {count} constraints; {total.plan()}"
+
+
+@as_field.register
+def _(cov: LatentPosterior, most: int) -> Field:
+    written = cov._written()
+    assert written is not None
+    return as_field(written, most)
+
+
+def latent_update(prior: Operator, evidence: Evidence) -> Update | None:
+    model = Latent.of(prior, evidence)
+    if model is None:
+        return None
+    found = _in_this_attempt(prior, evidence, model)
+
+    def posterior() -> tuple[Vector, Operator]:
+        shift = found.posterior()[0]
+        valid = jnp.asarray(guard_of(shift), shift.dtype)
+        data = evidence.without_data()
+        return shift, LatentPosterior(prior, data, Rows(len(shift)), valid, None)
+
+    return Update(posterior, found.log_evidence)
+
+
+def _turns_dense(prior: Operator, evidence: Evidence) -> bool:
+    """Whether no structure would survive in the form that the prior is given in."""
+    (m, n), design = evidence.design.shape, evidence.design
+    if isinstance(design, Dense) or sizes.is_small_graph(min(m, n)):
+        return False
+    if evidence.rows is not None:
+        return isinstance(prior, Congruence | LatentPosterior)
+    if evidence.some_exact and _has_a_fallback(evidence):
+        return False
+    if isinstance(prior, Inverse):
+        total = _informed(prior.precision, design)
+        return any(isinstance(x, Sum) for x in (total, *total.children()[:1]))
+    tall = isinstance(design, Sparse) and m > n
+    return tall or isinstance(congruence(design, prior), Congruence)
+
+
+@rules.updates.register(Operator, priority=-10)
+def _update(prior: Operator, evidence: Evidence) -> Update | None:
+    return latent_update(prior, evidence) if _turns_dense(prior, evidence) else None
