@@ -1,5 +1,7 @@
 """The sparse Cholesky engine: its analysis, its arithmetic and its singularity test."""
 
+import sys
+
 import graphs
 import jax
 import jax.numpy as jnp
@@ -79,7 +81,9 @@ def small_tiles(monkeypatch):
     """A small graph gets two sides of tile, many rounds and ragged chunks."""
     monkeypatch.setattr(panels, "SIDES", (3, 8))
     monkeypatch.setattr(panels, "WORTH_A_SIDE", 0)
-    monkeypatch.setattr(panels, "stage_costs", lambda side: (side**2 + 10,) * 3)
+    monkeypatch.setattr(
+        panels, "costs_of", lambda side: panels.Costs(*[side**2 + 10] * 4)
+    )
     monkeypatch.setattr(plan, "ROUND_ENTRIES", 500)
     monkeypatch.setattr(plan, "STEP_ENTRIES", 128)
 
@@ -199,3 +203,10 @@ def test_fill_past_the_memory_limit_is_refused_with_an_estimate(monkeypatch):
     monkeypatch.setattr(plan, "MEMORY_LIMIT", 2**23)
     with pytest.raises(ValueError, match=r"3,000 nodes would need about 0\.0\d+ GiB"):
         analysed(matrix)
+
+
+def test_only_a_large_graph_asks_for_metis(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymetis", None)
+    assert len(analysed(graphs.laplacian(*graphs.grid(50, 100)))[0].slot) == 5000
+    with pytest.raises(ImportError, match="Install `pymetis`"):
+        analysed(graphs.laplacian(*graphs.grid(51, 100)))

@@ -44,6 +44,9 @@ class Blocks(NamedTuple):
         return self.first + self.rows * index
 
 
+ENTRIES = Blocks(0, 1, ())
+
+
 def pivot_tiles(tiling: Tiling) -> Blocks:
     return Blocks(tiling.first_pivot, tiling.side**2, (tiling.side, tiling.side))
 

@@ -9,6 +9,7 @@ import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from ..indexing import Indices
 from .tree import Fronts
@@ -25,21 +26,39 @@ class Panels(NamedTuple):
     side: Indices
     width: Indices
     rest: Indices
-    """The pivots of its front that come after its own."""
+    """The pivots of its front that come after its own. They fill whole tiles."""
+    depth: Indices
+    """How many panels just before it have left their updates to it."""
+    final: Bool[np.ndarray, "_"]
+    """False if it updates the next panel only, and leaves the rest to that one."""
 
 
-def stage_costs(side: Any) -> tuple[Any, Any, Any]:
-    """Rough nanoseconds for a pivot tile, a boundary tile and a pair of those."""
-    area, product = side**2, 350 + 0.02 * side**3
-    return 8 * area + 0.15 * side**3, 6 * area + product, 1.5 * area + product
+class Costs(NamedTuple):
+    """Rough nanoseconds for the work on one tile."""
+
+    pivot: Any
+    tile: Any
+    product: Any
+    scatter: Any
+
+
+def costs_of(side: Any) -> Costs:
+    area, product = side**2, 300 + 0.7 * side**2 + 0.02 * side**3
+    return Costs(8 * area + 0.15 * side**3, 5 * area + product, product, 2.5 * area)
 
 
 def _cost_in(side: Any, width: Any, reach: Any) -> Any:
-    pivot, tile, pair = stage_costs(side)
-    count = -(-width // side)
-    first, last = -(-(reach + width) // side) - 1, -(-reach // side)
-    tiles = (first * (count > 1) + last * (1 + (count == 1))) / 2
-    return count * (pivot + tiles * tile + tiles * (tiles + 1) / 2 * pair)
+    count, last, each = -(-width // side), -(-reach // side), costs_of(side)
+    tiles = count * (last + (count - 1) / 2)
+    pairs = last * (last + 1) / 2
+    top = last + count
+    products = ((top**3 - top) - (last**3 - last)) / 6
+    return (
+        count * each.pivot
+        + tiles * each.tile
+        + products * each.product
+        + (pairs + tiles - last) * each.scatter
+    )
 
 
 def ranges(lengths: Indices) -> Indices:
@@ -105,6 +124,9 @@ def split(fronts: Fronts) -> Panels:
     side = np.where(costs[small] <= costs[large], SIDES[small], SIDES[large])
     counts = -(-fronts.width // side)
     front = np.repeat(np.arange(len(side)), counts)
-    left = fronts.width[front] - ranges(counts) * side[front]
-    width = np.minimum(left, side[front])
-    return Panels(front, side[front], width, left - width)
+    rest = (counts[front] - 1 - ranges(counts)) * side[front]
+    width = np.minimum(fronts.width[front] - rest, side[front])
+    # To scatter a front's updates once repays a further loop only with large tiles.
+    waits = side[front] > SIDES[0]
+    final = (rest == 0) | ~waits
+    return Panels(front, side[front], width, rest, waits * ranges(counts), final)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from ..indexing import Indices
-from .panels import Panels, merged, ranges, split, stage_costs, starts
+from .panels import Panels, costs_of, merged, ranges, split, starts
 from .tree import Fronts, find_fronts, sum_to_root
 
 # The most memory that one factorisation may need, counted in float64.
@@ -47,6 +47,8 @@ class Tiling(eqx.Module):
     row_start: Int[Any, "tiles side"]
     run_start: Int[Any, "tiles side"]
     runs: Int[Any, "_ side"]
+    previous: Int[Any, " tiles"] | None
+    """The tile with the same columns in the front's previous panel, or −1."""
     earlier: Int[Any, " pairs"]
     later: Int[Any, " pairs"]
     first_slot: int = eqx.field(static=True)
@@ -89,7 +91,7 @@ def analyse(n: int, rows: Indices, cols: Indices) -> Plan:
     low, high = np.divmod(_distinct(keys[rows != cols]), n)
     fronts = merged(find_fronts(n, low, high))
     panels = split(fronts)
-    _check_memory(n, panels.side, panels.rest + fronts.reach[panels.front])
+    _check_memory(n, panels, panels.rest + fronts.reach[panels.front])
     rank = np.argsort(np.argsort(fronts.of_node, kind="stable"))
     layout = _Layout(panels, *_boundaries(fronts, panels, rank[low], rank[high]))
     tilings = layout.tilings()
@@ -120,11 +122,12 @@ def _distinct(keys: Indices) -> Indices:
     return keys[np.diff(keys, prepend=-1) > 0]
 
 
-def _check_memory(n: int, side: Indices, reach: Indices) -> None:
+def _check_memory(n: int, panels: Panels, reach: Indices) -> None:
+    side = panels.side
     tiles = -(-reach // side)
     entries = int(np.sum((1 + tiles) * side**2))
     # The factor and its inverse, and the work of finding the runs.
-    needed = 16 * entries + 24 * np.sum(tiles**2.0 * side)
+    needed = 16 * entries + 24 * np.sum(tiles**2.0 * side, where=panels.final)
     if needed > MEMORY_LIMIT:
         raise ValueError(
             f"Factorising this graph of {n:,} nodes would need about "
@@ -194,6 +197,7 @@ class _Layout:
 
     def __init__(self, panels: Panels, reach: Indices, boundary: Indices):
         self.side, self.width = side, width = panels.side, panels.width
+        self.final, self.depth = panels.final, panels.depth
         self.reach, self.boundary, self.first_key = reach, boundary, starts(reach)
         self.owner = np.repeat(np.arange(len(side)), width)
         self.place = ranges(width)
@@ -202,7 +206,7 @@ class _Layout:
         parent[reach > 0] = self.owner[boundary[self.first_key[reach > 0]]]
         self.tiles = -(-reach // side)
         self.round = _rounds(parent, (1 + self.tiles) * side**2)
-        self.order = np.lexsort((self.round, side))
+        self.order = np.lexsort((panels.depth, self.round, side))
         back = np.argsort(self.order)
 
         def laid_out(sizes: Indices, first: int) -> tuple[Indices, int]:
@@ -240,7 +244,13 @@ class _Layout:
     def _tiling(self, members: Indices, side: int) -> Tiling:
         counts = self.tiles[members]
         panel, number = np.repeat(np.arange(len(members)), counts), ranges(counts)
-        later = np.repeat(np.arange(len(panel)), number + 1)
+        final = self.final[members][panel]
+        partners = np.where(final, number + 1, 1)
+        later = np.repeat(np.arange(len(panel)), partners)
+        first_of = np.zeros(len(self.side), int)
+        first_of[members] = starts(counts)
+        follows = self.depth[members][panel] > 0
+        previous = np.where(follows, first_of[members[panel] - 1] + number + 1, -1)
 
         own = np.repeat(members, counts * side)
         place = ranges(counts * side)
@@ -249,7 +259,9 @@ class _Layout:
         opens = (place == 0) | (np.diff(self.owner[rank], prepend=-1) != 0)
         heads = np.flatnonzero(opens)
         first = heads // side
-        lengths = self.tiles[own[heads]] - number[first]
+        lengths = (self.tiles[own[heads]] - number[first]) * (final | (number == 0))[
+            first
+        ]
         source = np.repeat(first * side, lengths * side) + ranges(lengths * side)
         head = np.repeat(heads, lengths * side)
         used = real[source] & (source >= head)
@@ -261,9 +273,11 @@ class _Layout:
 
         turn = self.round[members]
         rounds = turn, turn[panel], turn[panel[later]]
+        each = costs_of(side)
+        costs = each.pivot, each.tile, each.product + each.scatter
         pivots, tiles, pairs = (
-            _stage(each, self.round.max() + 1, side, cost)
-            for each, cost in zip(rounds, stage_costs(side), strict=True)
+            _stage(when, self.round.max() + 1, side, cost)
+            for when, cost in zip(rounds, costs, strict=True)
         )
 
         def padded(x: Indices, stage: Stage) -> Indices:
@@ -283,7 +297,8 @@ class _Layout:
             boundary=by_tile(real * self.slot[rank]),
             row_start=by_tile(self.row_start(rank)),
             run_start=by_tile((1 + starts(lengths) - first)[np.cumsum(opens) - 1]),
-            earlier=padded(later - ranges(number + 1), pairs),
+            previous=padded(previous, tiles) if follows.any() else None,
+            earlier=padded(later - number[later] + ranges(partners), pairs),
             later=padded(later, pairs),
             first_slot=int(self.first_slot[members[0]]),
             first_pivot=int(self.first_pivot[members[0]]),

@@ -5,7 +5,8 @@ tile of each panel, so that all later work is products, and B = −U₁₂ in th
 These passes have forward derivatives only.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxtyping import Array, Float
 
 from ...._numerics.roundoff import full_precision
 from ..indexing import add_at, take
-from .chunks import Chunk, boundary_tiles, pivot_tiles, slots_of, sweep
+from .chunks import ENTRIES, Chunk, boundary_tiles, pivot_tiles, slots_of, sweep
 from .plan import Plan, Tiling
 
 Store = Float[Array, " entries"]
@@ -58,7 +59,26 @@ def _complement(tiling: Tiling, chunk: Chunk) -> tuple[Array, Array, Array]:
     )
     first, run = lax.optimization_barrier([(chunk.due[:, 0] * x).ravel() for x in rows])
     places = lax.optimization_barrier(first[:, None] + take(tiling.runs, run))
-    return earlier, later, places.reshape(chunk.size, tiling.side, tiling.side)
+    return earlier, later, places.ravel()
+
+
+def _through_front(
+    tiling: Tiling, chunk: Chunk, pair: list[Array], step: Callable, state: Array
+) -> Array:
+    """`step(pair, present, state)` for the like tiles of each earlier panel."""
+    if (previous := tiling.previous) is None:
+        return state
+
+    def before(tiles: Array, present: Array) -> Array:
+        return jnp.where(present, take(previous, jnp.maximum(tiles, 0)), -1)
+
+    def one(now: tuple) -> tuple:
+        tiles, present = now[0], now[0][0] >= 0
+        state = step(jnp.maximum(tiles, 0), present[:, None, None], now[1])
+        return before(tiles, present), state
+
+    first = before(jnp.stack(pair), chunk.due.ravel()), state
+    return lax.while_loop(lambda now: jnp.any(now[0] >= 0), one, first)[1]
 
 
 @jax.jit
@@ -78,8 +98,16 @@ def eliminate(plan: Plan, values: Values) -> Store:
 
     def pairs(tiling: Tiling, chunk: Chunk, store: Store) -> Store:
         *pair, places = _complement(tiling, chunk)
-        a, b = (boundary_tiles(tiling).gather(store, each) for each in pair)
-        return add_at(store, places, _times(a.mT, b))
+
+        def product(pair: Any) -> Tiles:
+            a, b = (boundary_tiles(tiling).gather(store, each) for each in pair)
+            return _times(a.mT, b)
+
+        def more(pair: Array, present: Array, total: Tiles) -> Tiles:
+            return total + jnp.where(present, product(pair), 0)
+
+        total = _through_front(tiling, chunk, pair, more, product(pair))
+        return ENTRIES.add(store, places, total)
 
     # The matrix is negated, so that products go in as they are.
     halves = -jnp.where(plan.on_diagonal, values, values / 2)
@@ -143,12 +171,17 @@ def pull_back(plan: Plan, factor: Store, draw: Draw | None) -> Values:
         earlier, later, places = _complement(tiling, chunk)
         B, step = boundary_tiles(tiling), jnp.arange(tiling.side, dtype=Z.dtype)
         # Fused with the gather, the rest would not be vectorised.
-        above = lax.optimization_barrier(take(Z, places.ravel()).reshape(places.shape))
+        above = lax.optimization_barrier(take(Z, places).reshape(chunk.size, *B.shape))
         upper_half = (1 + jnp.sign(step - step[:, None])) / 2
         above *= jnp.where((earlier == later)[:, None, None], upper_half, 1)
-        down = _times(B.gather(factor, earlier), above)
-        across = _times(B.gather(factor, later), above.mT)
-        return B.add(B.add(Z, later, down), earlier, across)
+
+        def spread(pair: Any, present: Array, Z: Store) -> Store:
+            a, b = (jnp.where(present, B.gather(factor, each), 0) for each in pair)
+            Z = B.add(Z, pair[1], _times(a, above))
+            return B.add(Z, pair[0], _times(b, above.mT))
+
+        pair = [earlier, later]
+        return _through_front(tiling, chunk, pair, spread, spread(pair, chunk.due, Z))
 
     def tiles(tiling: Tiling, chunk: Chunk, Z: Store) -> Store:
         panel, own = chunk.of(tiling.panel), boundary_tiles(tiling)

@@ -3,11 +3,19 @@
 from typing import NamedTuple
 
 import numpy as np
-import pymetis
 import scipy.sparse as sp
 from scipy.sparse import csgraph
+from scipy.sparse.linalg import spilu
 
 from ..indexing import Indices
+
+# Up to this size minimum degree fills less than nested dissection does.
+MOST_BY_DEGREE = 5000
+NO_METIS = (
+    f"Factorising a graph of more than {MOST_BY_DEGREE:,} nodes needs METIS. Install "
+    "`pymetis`, from conda-forge or with a C++ compiler, or wrap the matrix in "
+    "`Iterative`."
+)
 
 
 class Fronts(NamedTuple):
@@ -25,7 +33,9 @@ class Fronts(NamedTuple):
 
 def find_fronts(n: int, rows: Indices, cols: Indices) -> Fronts:
     """The fronts of a graph, given each edge once."""
-    rank = _nested_dissection(n, rows, cols)
+    half = sp.csc_array((np.ones(len(rows), bool), (rows, cols)), shape=(n, n))
+    order = _minimum_degree if n <= MOST_BY_DEGREE else _nested_dissection
+    rank = np.asarray(order(half + half.T), int)
     parent = _elimination_tree(n, *_low_high(rank[rows], rank[cols]))
     relabel, parent = _postorder(parent)
     rank = relabel[rank]
@@ -38,14 +48,24 @@ def _low_high(a: Indices, b: Indices) -> tuple[Indices, Indices]:
     return np.minimum(a, b), np.maximum(a, b)
 
 
-def _nested_dissection(n: int, rows: Indices, cols: Indices) -> Indices:
-    """Each node's place in METIS's ordering."""
-    half = sp.csr_array((np.ones(len(rows), bool), (rows, cols)), shape=(n, n))
-    graph = half + half.T
-    _, rank = pymetis.nested_dissection(
-        pymetis.CSRAdjacency(graph.indptr, graph.indices)
+def _minimum_degree(graph: sp.csc_array) -> Indices:
+    """Each node's place in SuperLU's ordering, from a factor that drops every entry."""
+    n = graph.shape[0]
+    dominant, options = (
+        sp.csc_array(graph + n * sp.eye_array(n)),
+        {"SymmetricMode": True},
     )
-    return np.asarray(rank, int)
+    return spilu(dominant, 1, 1, permc_spec="MMD_AT_PLUS_A", options=options).perm_c
+
+
+def _nested_dissection(graph: sp.csc_array) -> Indices:
+    """Each node's place in METIS's ordering."""
+    try:
+        import pymetis  # noqa: PLC0415
+    except ImportError as error:
+        raise ImportError(NO_METIS) from error
+    adjacency = pymetis.CSRAdjacency(graph.indptr, graph.indices)
+    return np.asarray(pymetis.nested_dissection(adjacency)[1])
 
 
 def _elimination_tree(n: int, low: Indices, high: Indices) -> Indices:
