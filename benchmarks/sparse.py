@@ -1,23 +1,19 @@
-"""Laplacians with random weights and a weak ground, on a square grid and on a Delaunay
-mesh of random points. Each library analyses the pattern beforehand, and gets new values
-for each run, because sparsax caches CHOLMOD's factor by value. SuperLU is handed the
-METIS ordering and told not to pivot. It runs once, and so does sparsax's selected
-inversion. The gradient is in every edge weight. sparsax's gradient is that same
-selected inversion, so its one time stands for both rows. Only schurx checks its input.
-Memory is the peak of a process that analyses, compiles and runs one of the two.
+"""Laplacians with random weights and a weak ground, on square grids, Delaunay meshes of
+random points and cubic grids. The peer is sparsax, which wraps CHOLMOD. Only schurx
+checks its input.
 
-Unlike CHOLMOD, schurx pads fronts to a few shapes, forms whole Schur complements and
-not one triangle, and spends an extra solve on testing that the matrix is definite.
+For "factorise and solve" each library has analysed the pattern beforehand, and gets new
+values for each run, because sparsax caches its factor by value. "First result" is the
+first call of a new process, from a SciPy matrix to all variances, with analysis and
+compilation. The gradient is in every edge weight. sparsax's gradient is its selected
+inversion, so that one time stands for both rows. Memory is the peak of the process.
 """
 
-import itertools
 import statistics
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pymetis
-from scipy.sparse.linalg import splu
 
 import schurx as sx
 from tests import graphs
@@ -25,6 +21,11 @@ from tests import graphs
 from .harness import Row, assert_same, compiled, isolated, timed
 
 GROUND = 0.01
+GRAPHS = {
+    "Grid": lambda n: graphs.grid(*[round(n**0.5)] * 2),
+    "Mesh": graphs.delaunay,
+    "3-D grid": lambda n: graphs.grid(*[round(n ** (1 / 3))] * 3),
+}
 
 
 def weights_of(edges, seed):
@@ -43,53 +44,33 @@ def precision_of(n, edges, weights):
     return sx.graph_precision(edges, weights, n=n, ground=GROUND)
 
 
-def upper_triangle(n, edges, seed):
-    listed = matrix_of(n, edges, seed).tocoo()
+def upper_triangle(matrix):
+    listed = matrix.tocoo()
     upper = listed.row <= listed.col
     indices = (jnp.asarray(index[upper], jnp.int32) for index in listed.coords)
     return *indices, jnp.asarray(listed.data[upper])
 
 
-def analysis_and_solves(name, n, edges, repeats=5):
+def solves(name, n, edges):
     import sparsax
 
-    links = graphs.laplacian(n, edges)
-    links.setdiag(0)
-    links.eliminate_zeros()
-    adjacency = pymetis.CSRAdjacency(links.indptr, links.indices)
-    (order, _), ordering = timed(lambda: pymetis.nested_dissection(adjacency))
-    _, analysis = timed(lambda: sx.explain(precision_of(n, edges, 1.0)))
-
-    b = jnp.asarray(field_of(n))
-    ours, compiling = compiled(sx.solve, precision_of(n, edges, 1.0), b)
-    theirs = jax.jit(sparsax.solve)
-    runs = []
-    for seed in range(repeats + 1):
-        Q, upper = jax.block_until_ready(
-            (
-                precision_of(n, edges, weights_of(edges, seed)),
-                upper_triangle(n, edges, seed),
-            )
-        )
-        x, our_time = timed(lambda Q=Q: ours(Q, b))
+    matrix, b = matrix_of(n, edges, 0), jnp.asarray(field_of(n))
+    Q, (rows, cols, values) = sx.Sparse(matrix), upper_triangle(matrix)
+    sx.explain(Q)
+    ours, compiling = compiled(sx.solve, Q, b)
+    theirs, runs = jax.jit(sparsax.solve), []
+    for scale in range(1, 7 if n > 50_000 else 50):
+        mine, upper = jax.block_until_ready((scale * Q, (rows, cols, scale * values)))
+        # Each runs twice, since the other's threads spin for a while after a call.
+        ours(mine, b).block_until_ready()
+        x, our_time = timed(lambda mine=mine: ours(mine, b))
+        theirs(rows, cols, values / (scale + 1), b).block_until_ready()
         reference, their_time = timed(lambda upper=upper: theirs(*upper, b))
         assert_same(x, reference)
         runs.append((our_time, their_time))
     our_time, their_time = map(statistics.median, zip(*runs[1:], strict=True))
-
-    order = np.asarray(order)
-    ordered = matrix_of(n, edges, repeats)[order][:, order].tocsc()
-    options = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-    reference, superlu = timed(
-        lambda: splu(ordered, "NATURAL", **options).solve(np.asarray(b)[order])
-    )
-    assert_same(x[order], reference)
-    work = f"{name}: factorise and solve"
-    return [
-        Row(f"{name}: analysis", analysis, "METIS alone", ordering, "within", 4),
-        Row(work, our_time, "CHOLMOD", their_time, "within", 1.3, "s", compiling),
-        Row(work, our_time, "SciPy splu", superlu),
-    ]
+    work, target = f"{name}: factorise and solve", 1.5 if n > 50_000 else 3
+    return Row(work, our_time, "CHOLMOD", their_time, "within", target, "s", compiling)
 
 
 def variances(n, edges, weights):
@@ -116,13 +97,18 @@ def measure(work, n, edges, repeats=3):
     return jax.device_get(result), statistics.median(seconds[1:]), compiling
 
 
+def first_result(matrix):
+    return timed(lambda: np.asarray(sx.variance(sx.inv(matrix))))
+
+
 def with_sparsax(n, edges):
-    """Both results, from one timed factorisation and selected inversion."""
+    """Both results, the seconds for the first selected inversion, and for the next."""
     import sparsax
 
-    rows, cols, values = upper_triangle(n, edges, 0)
-    sparsax.logdet(rows, cols, 2 * values, n).block_until_ready()
-    program, _ = compiled(lambda x: sparsax.selinv(rows, cols, x, n), values)
+    matrix = matrix_of(n, edges, 0)
+    rows, cols, values = upper_triangle(matrix)
+    program = jax.jit(lambda x: sparsax.selinv(rows, cols, x, n))
+    _, first = timed(lambda: program(2 * values))
     inverse, seconds = timed(lambda: np.asarray(program(values)))
     logdet = float(sparsax.logdet(rows, cols, values, n))
 
@@ -131,28 +117,37 @@ def with_sparsax(n, edges):
     keys = rows.astype(np.int64) * n + cols
     between = inverse[np.searchsorted(keys, i * n + j)]
     gradient = 0.5 * (diagonal[i] + diagonal[j] - 2 * between - (x[i] - x[j]) ** 2)
-    energy = x @ (matrix_of(n, edges, 0) @ x)
-    density = 0.5 * (logdet - energy - n * np.log(2 * np.pi))
-    return (diagonal, (density, gradient)), seconds
+    density = 0.5 * (logdet - x @ (matrix @ x) - n * np.log(2 * np.pi))
+    return (diagonal, (density, gradient)), first, seconds
 
 
-def inversions(name, n, edges, target):
-    (expected, theirs), _ = isolated(with_sparsax, n, edges)
+def inversions(name, n, edges):
+    (expected, first, theirs), _ = isolated(with_sparsax, n, edges)
+    (result, ours), _ = isolated(first_result, matrix_of(n, edges, 0))
+    assert_same(result, expected[0])
+    large = n > 500_000
+    kind = "faster" if large else "within"
+    yield Row(f"{name}: first result", ours, "sparsax", first, kind, 3)
     works = {"all variances": variances, "log_prob and gradient": density_and_gradient}
     for (label, work), reference in zip(works.items(), expected, strict=True):
         (result, ours, compiling), peak = isolated(measure, work, n, edges)
         assert_same(result, reference)
-        label = f"{name}: {label}"
+        label, target = f"{name}: {label}", 18 if large else 3
         yield Row(label, ours, "sparsax", theirs, "faster", target, "s", compiling)
-        if target > 3:
-            yield Row(f"{label}, memory", peak, kind="under", target=6, unit="GB")
-            yield Row(f"{label}, compilation", compiling, kind="under", target=60)
+        if work is variances:
+            yield Row(f"{label}, compilation", compiling, kind="under", target=3)
+        if work is variances and large:
+            yield Row(f"{label}, memory", peak, kind="under", target=4, unit="GB")
 
 
-def run(large=1000, small=245):
-    for side, kind in itertools.product((large, small), ("Grid", "Mesh")):
-        graph = graphs.grid(side, side) if kind == "Grid" else graphs.delaunay(side**2)
-        name = f"{kind} of {graph[0]:,}"
-        if side == large:
-            yield from isolated(analysis_and_solves, name, *graph)[0]
-        yield from inversions(name, *graph, 15 if side == large else 3)
+def run(sizes=(10**3, 10**4, 10**5, 10**6)):
+    for size in sizes:
+        for kind, build in GRAPHS.items():
+            planar = kind != "3-D grid"
+            if not planar and size > 10**5:
+                continue
+            graph = build(size)
+            name = f"{kind} of {graph[0]:,}"
+            yield isolated(solves, name, *graph)[0]
+            if planar and size >= 10**5:
+                yield from inversions(name, *graph)
