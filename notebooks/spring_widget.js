@@ -1,7 +1,7 @@
 // The beads feel spring forces and nothing else. Only the markers read `posterior`.
 
-const WIDTH = 720;
-const HEIGHT = 380;
+const HEIGHT = 400;
+const ZERO = 184; // pixels from the top
 const REACH = 3; // a bead slides between -REACH and +REACH
 const PIXELS_PER_UNIT = 52;
 const KEY_STEP = 0.1;
@@ -9,17 +9,21 @@ const TAP_SLOP = 5; // pixels that a tap may wander before it is a drag
 
 // Beads have unit mass. Damping changes the journey, never the resting place.
 const TIME_PER_SECOND = 10;
-const TIME_TO_SETTLE = 100; // run in one frame for a reader who asks for less motion
+const SECONDS_TO_DOUBLE = 0.4; // after a second the clock speeds up, for weak springs
+const LONGEST_FRAME = 2000; // all frames, for a reader who asks for less motion
 const TIME_STEP = 0.02;
 const ROD_FRICTION = 0.45;
 const SPRING_FRICTION = 0.2;
-const AT_REST = 1e-5;
+const AT_REST = 1e-8;
 const REDUCED_MOTION = matchMedia("(prefers-reduced-motion: reduce)");
 
-const rodX = (slot) => 120 + 108 * slot;
-const heightY = (height) => HEIGHT / 2 - PIXELS_PER_UNIT * height;
+const heightY = (height) => ZERO - PIXELS_PER_UNIT * height;
 const clamp = (height) => Math.max(-REACH, Math.min(REACH, height));
 const signed = (height) => (height < -0.005 ? "−" : "+") + Math.abs(height).toFixed(2);
+
+const CONTROL_KEYS = /^(Arrow.+|Home|End|Page.+|Enter| )$/;
+const isOurs = (event) =>
+  CONTROL_KEYS.test(event.key) && !(event.shiftKey || event.ctrlKey || event.metaKey || event.altKey);
 
 function setAttributes(node, attributes) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -72,7 +76,7 @@ function coil([x0, y0], [x1, y1], { turns, radius, bow = 0 }) {
 }
 
 /** Pointer and keyboard control of one bead. */
-function operate(handle, stage, { height, pin, toggle }) {
+function operate(handle, { height, pin, toggle }) {
   let grab = null;
   handle.addEventListener("pointerdown", (event) => {
     if (event.button !== 0 || grab) return;
@@ -83,8 +87,7 @@ function operate(handle, stage, { height, pin, toggle }) {
     if (grab?.id !== event.pointerId) return;
     const rise = grab.y - event.clientY;
     grab.dragged ||= Math.abs(rise) > TAP_SLOP;
-    const zoom = stage.getBoundingClientRect().height / HEIGHT;
-    if (grab.dragged) pin(grab.height + rise / (zoom * PIXELS_PER_UNIT));
+    if (grab.dragged) pin(grab.height + rise / PIXELS_PER_UNIT);
   });
   handle.addEventListener("pointerup", (event) => {
     if (grab?.id === event.pointerId && !grab.dragged) toggle();
@@ -103,7 +106,7 @@ function operate(handle, stage, { height, pin, toggle }) {
     " ": toggle,
   };
   handle.addEventListener("keydown", (event) => {
-    if (!Object.hasOwn(keys, event.key)) return;
+    if (!isOurs(event) || !Object.hasOwn(keys, event.key)) return;
     event.preventDefault();
     event.stopPropagation();
     keys[event.key]();
@@ -112,7 +115,7 @@ function operate(handle, stage, { height, pin, toggle }) {
 
 function render({ model, el }) {
   const networks = model.get("_networks");
-  const network = () => networks[model.get("network")];
+  const network = () => networks[model.get("_network")];
   const heights = network().rods.map(() => 0);
   const speeds = heights.slice();
 
@@ -128,29 +131,31 @@ function render({ model, el }) {
   }
 
   const root = html(el, "div", { class: "springs" });
+  const notice = "The kernel has stopped. Run the cells again, down to this one.";
+  html(root, "div", { class: "notice", role: "alert" }, notice);
   const toolbar = html(root, "div", { class: "toolbar" });
   const choice = html(toolbar, "div", { class: "choice", role: "group", "aria-label": "Network" });
   const choices = Object.entries(networks).map(([name, { pins }]) => {
     const button = html(choice, "button", { value: name }, name[0].toUpperCase() + name.slice(1));
     button.addEventListener("click", () => {
-      if (name !== model.get("network")) change({ network: name, pins });
+      if (name !== model.get("_network")) change({ _network: name, pins });
     });
     return button;
   });
   const legend = html(toolbar, "div", { class: "legend" });
   html(legend, "span", { class: "key-pinned" }, "pinned");
   html(legend, "span", { class: "key-free" }, "free");
+  html(legend, "span", { class: "key-prior" }, "prior mean");
   html(legend, "span", { class: "key-marker" }, "conditional mean ± 1 sd");
   html(toolbar, "button", {}, "Unpin all").addEventListener("click", () => change({ pins: {} }));
 
   const stage = html(root, "div", { class: "stage" });
-  const picture = svg(stage, "svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, "aria-hidden": "true" });
+  const picture = svg(stage, "svg", { height: HEIGHT, "aria-hidden": "true" });
   const [backdrop, coilLayer, beadLayer] = [0, 1, 2].map(() => svg(picture, "g"));
-  svg(backdrop, "path", { class: "prior", d: `M8,${heightY(0)}H${WIDTH - 8}` });
-  svg(backdrop, "text", { class: "caption", x: 8, y: heightY(0) - 8 }, "flat prior");
-  for (const tick of [-2, -1, 1, 2]) {
-    svg(backdrop, "path", { class: "grid", d: `M34,${heightY(tick)}H${WIDTH - 8}` });
-    svg(backdrop, "text", { class: "caption", x: 8, y: heightY(tick) + 4 }, signed(tick).slice(0, 2));
+  for (const tick of [-2, -1, 0, 1, 2]) {
+    const y = heightY(tick);
+    svg(backdrop, "line", { class: tick ? "grid" : "prior", x1: 22, x2: "100%", y1: y, y2: y });
+    svg(backdrop, "text", { class: "caption", x: 0, y: y + 4 }, tick ? signed(tick).slice(0, 2) : 0);
   }
   const beads = heights.map((_, bead) => {
     const parts = {
@@ -159,7 +164,7 @@ function render({ model, el }) {
       tether: svg(backdrop, "path", { class: "tether" }),
       body: svg(beadLayer, "g", { class: "bead" }),
       marker: svg(beadLayer, "g", { class: "marker" }),
-      // An HTML element keeps a finger's size however small the picture is drawn.
+      value: svg(beadLayer, "text", { class: "height", y: HEIGHT - 8 }),
       handle: html(stage, "div", {
         class: "handle",
         role: "slider",
@@ -173,7 +178,7 @@ function render({ model, el }) {
     svg(parts.body, "circle", { r: 14 });
     svg(parts.body, "text", { y: 5 }, bead);
     svg(parts.marker, "circle", { r: 18 });
-    operate(parts.handle, stage, {
+    operate(parts.handle, {
       height: () => heights[bead],
       pin: (height) => pin(bead, height),
       toggle: () => toggle(bead),
@@ -198,23 +203,33 @@ function render({ model, el }) {
   const hint = "Drag a bead to pin it; tap to pin or release. Keys: Tab to a bead, then ↑ ↓ or Space.";
   html(root, "div", { class: "hint" }, hint);
 
-  // JupyterLab takes the arrow keys and Enter unless the focused element itself opts out.
-  for (const control of root.querySelectorAll("button, input, .handle")) {
-    control.setAttribute("data-lm-suppress-shortcuts", "true");
+  // JupyterLab takes every key unless the focused element opts out, so do that key by key.
+  function claimKey(event) {
+    if (!root.contains(event.target)) return;
+    event.target.toggleAttribute("data-lm-suppress-shortcuts", isOurs(event));
+    if (event.key !== "Escape") return;
+    event.target.blur();
+    root.closest("[tabindex]")?.focus({ preventScroll: true });
   }
+  window.addEventListener("keydown", claimKey, true);
 
+  // The rods close up in a narrow window, and the text keeps its size.
+  let spacing = 108;
+  const rodX = (slot) => 22 + spacing * (slot + 0.5);
   const slot = (bead) => network().rods.indexOf(bead);
   const centre = (bead) => [rodX(slot(bead)), heightY(heights[bead])];
   let springs = [];
   let coils = [];
 
   function drawBeads() {
-    beads.forEach(({ body, tether, handle }, bead) => {
+    beads.forEach(({ body, tether, handle, value }, bead) => {
       const [x, y] = centre(bead);
       body.setAttribute("transform", `translate(${x},${y})`);
       tether.setAttribute("d", coil([x, heightY(0)], [x, y], { turns: 9, radius: 4 }));
-      handle.style.left = `${(100 * x) / WIDTH}%`;
-      handle.style.top = `${(100 * y) / HEIGHT}%`;
+      handle.style.left = `${x}px`;
+      handle.style.top = `${y}px`;
+      value.setAttribute("x", x);
+      value.textContent = signed(heights[bead]);
       setAttributes(handle, {
         "aria-valuenow": heights[bead].toFixed(4),
         "aria-valuetext": `${signed(heights[bead])}, ${bead in model.get("pins") ? "pinned" : "free"}`,
@@ -225,7 +240,8 @@ function render({ model, el }) {
       const span = Math.abs(slot(i) - slot(j));
       const middle = (heights[i] + heights[j]) / 2;
       const bow = heightY(clamp(middle + (span - 1) * (span % 2 ? -0.75 : 0.85))) - heightY(middle);
-      coils[k].setAttribute("d", coil(centre(i), centre(j), { turns: 11 * span, radius: 6, bow }));
+      const turns = span * Math.max(5, Math.round(spacing / 10));
+      coils[k].setAttribute("d", coil(centre(i), centre(j), { turns, radius: 6, bow }));
     });
     const { mean } = model.get("posterior");
     const largest = Math.max(...heights.map((height, bead) => Math.abs(height - mean[bead])));
@@ -236,7 +252,7 @@ function render({ model, el }) {
 
   function drawMarkers() {
     const { mean, sd, question } = model.get("posterior");
-    const current = ["network", "pins", "stiffness"].map((name) => model.get(name));
+    const current = ["_network", "pins", "stiffness"].map((name) => model.get(name));
     root.classList.toggle("stale", JSON.stringify(question) !== JSON.stringify(current));
     beads.forEach(({ marker, whiskers, band }, bead) => {
       const [x, y, half] = [rodX(slot(bead)), heightY(mean[bead]), PIXELS_PER_UNIT * sd[bead]];
@@ -249,13 +265,17 @@ function render({ model, el }) {
   }
 
   let frame = null;
+  let changedAt = 0;
   function animate(now, before) {
     // A hidden tab gets no frames, and need not catch up on all that it missed.
     const seconds = Math.min((now - before) / 1000, 0.25);
-    const duration = REDUCED_MOTION.matches ? TIME_TO_SETTLE : seconds * TIME_PER_SECOND;
+    const haste = 2 ** (Math.max((now - changedAt) / 1000 - 1, 0) / SECONDS_TO_DOUBLE);
+    const usual = Math.min(seconds * TIME_PER_SECOND * haste, LONGEST_FRAME);
+    const duration = REDUCED_MOTION.matches ? LONGEST_FRAME : usual;
+    const [ground, pins] = [model.get("_ground"), model.get("pins")];
     let moving = true;
-    for (let t = 0; t < duration; t += TIME_STEP) {
-      moving = step(heights, speeds, springs, model.get("_ground"), model.get("pins"));
+    for (let t = 0; moving && t < duration; t += TIME_STEP) {
+      moving = step(heights, speeds, springs, ground, pins);
     }
     drawBeads();
     stage.dataset.moving = moving;
@@ -270,13 +290,13 @@ function render({ model, el }) {
       const width = 1.4 * Math.sqrt(stiffness[name]);
       return svg(coilLayer, "path", { class: "coil", "data-slider": name, "stroke-width": width });
     });
-    beads.forEach(({ rod, body }, bead) => {
+    beads.forEach(({ rod, body, value }, bead) => {
       if (bead in pins) [heights[bead], speeds[bead]] = [pins[bead], 0];
       rod.setAttribute("d", `M${rodX(slot(bead))},${heightY(REACH) - 16}V${heightY(-REACH) + 16}`);
-      body.classList.toggle("pinned", bead in pins);
+      for (const part of [body, value]) part.classList.toggle("pinned", bead in pins);
     });
     for (const button of choices) {
-      button.setAttribute("aria-pressed", button.value === model.get("network"));
+      button.setAttribute("aria-pressed", button.value === model.get("_network"));
     }
     for (const { name, label, input, value } of sliders) {
       label.hidden = !network().springs.some((spring) => spring[2] === name);
@@ -288,14 +308,26 @@ function render({ model, el }) {
     drawMarkers();
     drawBeads();
     stage.dataset.moving = true;
+    changedAt = performance.now();
     frame ??= requestAnimationFrame((now) => animate(now, now));
   }
 
-  for (const name of ["network", "pins", "stiffness", "posterior"]) {
+  for (const name of ["_network", "pins", "stiffness", "posterior"]) {
     model.on(`change:${name}`, update);
   }
   update();
-  return () => cancelAnimationFrame(frame);
+  model.on("comm_live_update", () => root.classList.add("stopped"));
+  model.on("change:posterior", () => root.classList.remove("stopped"));
+  const resizing = new ResizeObserver(() => {
+    spacing = (stage.clientWidth - 22) / heights.length;
+    update();
+  });
+  resizing.observe(stage);
+  return () => {
+    cancelAnimationFrame(frame);
+    resizing.disconnect();
+    window.removeEventListener("keydown", claimKey, true);
+  };
 }
 
 export default { render };

@@ -11,10 +11,11 @@ import traitlets
 import schurx as sx
 
 HERE = Path(__file__).parent
-STILL_PICTURE = HERE.parent / "docs" / "images" / "spring_widget.png"
+STILL_PICTURE = HERE / "spring_widget.png"
 
 BEADS = 6
-GROUND = 0.05  # stiffness of the weak spring from each bead to the prior's mean
+# The spring from each bead to the prior's mean, too weak to show beside the others.
+GROUND = 0.0005
 
 # A spring is (bead, bead, its slider). `rods` orders the beads from left to right.
 NETWORKS = {
@@ -49,6 +50,12 @@ def condition_on_pins(edges, weights, heights):
     return mean, jnp.sqrt(sx.variance(cov))
 
 
+def _within(value, low, high, what):
+    if not low <= float(value) <= high:
+        raise traitlets.TraitError(f"{what} must be from {low} to {high}, not {value}.")
+    return float(value)
+
+
 class SpringNetwork(anywidget.AnyWidget):
     """Six beads to drag and pin, with the conditional mean and ±1 sd drawn over them.
 
@@ -60,31 +67,54 @@ class SpringNetwork(anywidget.AnyWidget):
     _css = HERE / "spring_widget.css"
     _networks = traitlets.Dict(NETWORKS).tag(sync=True)
     _ground = traitlets.Float(GROUND).tag(sync=True)
+    _network = traitlets.Enum(list(NETWORKS), "chain").tag(sync=True)
 
-    network = traitlets.Enum(list(NETWORKS), "chain").tag(sync=True)
-    pins = traitlets.Dict(
-        key_trait=traitlets.CInt(min=0, max=BEADS - 1),
-        value_trait=traitlets.CFloat(min=-3.0, max=3.0),
-    ).tag(sync=True)
-    stiffness = traitlets.Dict(
-        key_trait=traitlets.Enum(list(STIFFNESS)),
-        value_trait=traitlets.CFloat(min=0.0, max=5.0),
-    ).tag(sync=True)
+    pins = traitlets.Dict().tag(sync=True)
+    stiffness = traitlets.Dict().tag(sync=True)
     posterior = traitlets.Dict(read_only=True).tag(sync=True)
 
     def __init__(self, network="chain"):
-        super().__init__(network=network, stiffness=STIFFNESS)
-        self._restore_pins()
+        super().__init__(stiffness=STIFFNESS)
+        self.network = network
         self._condition()
-        self.observe(self._restore_pins, "network")
-        self.observe(self._condition, ["network", "pins", "stiffness"])
+        self.observe(self._condition, ["_network", "pins", "stiffness"])
+
+    @property
+    def network(self):
+        return self._network
+
+    @network.setter
+    def network(self, name):
+        # Not an observer: the browser sends a network together with its newest pins.
+        with self.hold_sync():
+            self._network = name
+            self.pins = NETWORKS[name]["pins"]
+
+    @traitlets.validate("pins")
+    def _check_pins(self, proposal):
+        pins = {}
+        for bead, height in proposal.value.items():
+            if float(bead) not in range(BEADS):
+                raise traitlets.TraitError(
+                    f"The beads are 0 to {BEADS - 1}, not {bead}."
+                )
+            pins[int(bead)] = _within(height, -3, 3, f"The height of bead {bead}")
+        return pins
 
     @traitlets.validate("stiffness")
-    def _keep_other_sliders(self, proposal):
-        return STIFFNESS | self.stiffness | proposal.value
-
-    def _restore_pins(self, change=None):
-        self.pins = NETWORKS[self.network]["pins"]
+    def _check_stiffness(self, proposal):
+        if unknown := proposal.value.keys() - STIFFNESS.keys():
+            raise traitlets.TraitError(
+                f"The sliders are {[*STIFFNESS]}, not {unknown}."
+            )
+        return (
+            STIFFNESS
+            | self.stiffness
+            | {
+                name: _within(value, 0, 5, f"The stiffness of {name!r}")
+                for name, value in proposal.value.items()
+            }
+        )
 
     def _condition(self, change=None):
         springs = NETWORKS[self.network]["springs"]
@@ -102,5 +132,5 @@ class SpringNetwork(anywidget.AnyWidget):
         # A viewer with no kernel, such as a code host, shows the picture instead.
         data, metadata = super()._repr_mimebundle_(**kwargs)
         data["image/png"] = STILL_PICTURE.read_bytes()
-        data["text/plain"] = "A still picture: run the notebook to move the beads."
+        data["text/plain"] = "A still picture: run this cell to move the beads."
         return data, metadata | {"image/png": {"width": 720}}

@@ -1,5 +1,6 @@
 """Drive the spring notebook's widget in JupyterLab, in headless Chromium."""
 
+import base64
 import json
 import os
 import secrets
@@ -10,18 +11,19 @@ import time
 from pathlib import Path
 
 import jax
-import nbformat
 import numpy as np
 import pytest
+import traitlets
 from playwright.sync_api import expect, sync_playwright
 
 import schurx as sx
+from notebooks.spring_widget import SpringNetwork
 
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 PATIENCE = 180  # seconds for any one wait: only a failure takes this long
 CHAIN = [(0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (1, 4)]
 STAR = [(0, 1), (0, 2), (0, 3), (0, 4), (0, 5)]
-GROUND = 0.05
+GROUND = 0.0005
 
 
 @pytest.fixture
@@ -35,19 +37,10 @@ def chromium():
     pytest.skip(message)
 
 
-def write_notebook_up_to_widget(path):
-    notebook = nbformat.read(NOTEBOOKS / "spring_network.ipynb", as_version=4)
-    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    last = next(i for i, source in enumerate(code) if "SpringNetwork()" in source)
-    sources = [f"%cd -q {NOTEBOOKS}", *code[: last + 1]]
-    notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]
-    nbformat.write(notebook, path)
-
-
 @pytest.fixture
 def notebook_url(tmp_path):
-    """A private JupyterLab on loopback, with none of the user's settings."""
-    write_notebook_up_to_widget(tmp_path / "springs.ipynb")
+    """A private JupyterLab on loopback, in a copy of the notebooks' folder alone."""
+    shutil.copytree(NOTEBOOKS, tmp_path, dirs_exist_ok=True)
     token = secrets.token_hex()
     folders = ["JUPYTER_CONFIG", "JUPYTER_DATA", "JUPYTER_RUNTIME"]
     folders += ["JUPYTERLAB_SETTINGS", "JUPYTERLAB_WORKSPACES"]
@@ -77,7 +70,7 @@ def notebook_url(tmp_path):
             assert time.monotonic() < deadline, "JupyterLab did not start"
             time.sleep(0.1)
         port = json.loads(next(runtime.glob("jpserver-*.json")).read_text())["port"]
-        yield f"http://127.0.0.1:{port}/lab/tree/springs.ipynb?token={token}"
+        yield f"http://127.0.0.1:{port}/lab/tree/spring_network.ipynb?token={token}"
     finally:
         server.terminate()
         server.wait(PATIENCE)
@@ -85,7 +78,7 @@ def notebook_url(tmp_path):
 
 @pytest.fixture
 def page(chromium, notebook_url):
-    """The notebook, open and run, with its widget in view."""
+    """The notebook, with its first four cells run and its widget in view."""
     loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
@@ -93,7 +86,7 @@ def page(chromium, notebook_url):
             args=["--disable-gpu", "--disable-quic", loopback_only],
         )
         page = browser.new_page(
-            viewport={"width": 1250, "height": 1300}, has_touch=True
+            viewport={"width": 1250, "height": 1800}, has_touch=True
         )
         page.set_default_timeout(1000 * PATIENCE)
         expect.set_options(timeout=1000 * PATIENCE)
@@ -103,7 +96,10 @@ def page(chromium, notebook_url):
                 ?.sessionContext?.session?.kernel?.status === "idle" """,
             polling=100,
         )
-        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+        for _ in range(4):
+            page.evaluate(
+                "jupyterapp.commands.execute('notebook:run-cell-and-select-next')"
+            )
         error = page.locator("[data-mime-type='application/vnd.jupyter.stderr']")
         page.locator(".springs").or_(error).first.wait_for()
         assert error.all_inner_texts() == []
@@ -182,6 +178,10 @@ def assert_settles(page, edges, weights, pins, *, kernel_alive=True):
     expect(page.locator(".springs .stage")).to_have_attribute("data-moving", "false")
     heights = read(page, ".springs .handle", "aria-valuenow")
     np.testing.assert_allclose(heights, mean, atol=2e-3)
+    shown = page.locator(".springs .height").all_text_contents()
+    np.testing.assert_allclose(
+        [float(x.replace("−", "-")) for x in shown], mean, atol=6e-3
+    )
     readout = page.locator(".springs .readout").inner_text()
     assert [i for i in range(6) if f"bead {i} at" in readout] == sorted(pins)
 
@@ -189,10 +189,15 @@ def assert_settles(page, edges, weights, pins, *, kernel_alive=True):
     if kernel_alive:
         for attribute, wanted in [("data-mean", mean), ("data-sd", sd)]:
             shown = read(page, ".springs .marker", attribute)
-            np.testing.assert_allclose(shown, wanted, atol=2e-4)
+            np.testing.assert_allclose(shown, wanted, 1e-6, 2e-4)
 
 
-def test_beads_settle_on_the_conditional_mean(page):
+def run_in_kernel(page, code):
+    kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+    page.evaluate(f"(code) => void {kernel}.requestExecute({{code}})", code)
+
+
+def test_beads_settle_on_the_conditional_mean(page, tmp_path):
     weights, pins = [1.0] * 6, {0: 2.0, 5: -1.5}
     assert_settles(page, CHAIN, weights, pins)
 
@@ -227,16 +232,75 @@ def test_beads_settle_on_the_conditional_mean(page):
     page.get_by_role("button", name="Unpin all").click()
     assert_settles(page, CHAIN, weights, {})
 
+    # Whatever is done while the kernel is busy reaches it in one message.
+    run_in_kernel(
+        page, "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    )
+    bead(page, 4).press("End")
     page.get_by_role("button", name="Star", exact=True).press("Enter")
-    weights, pins = [3.0, 0.5, 2.0, 1.5, 1.0], {1: 2.0, 5: -2.0}
+    bead(page, 2).press("End")
+    (tmp_path / "go").touch()
+    weights, pins = [3.0, 0.5, 2.0, 1.5, 1.0], {1: 2.0, 2: 3.0, 5: -2.0}
     assert_settles(page, STAR, weights, pins)
 
     drag_with_finger(page, 3, centre(page, 5)[1])
     pins[3] = dropped_near(page, 3, -2.0)
     assert_settles(page, STAR, weights, pins)
 
+    # The hub rests at the weighted average of the pins.
+    for index, key in [(1, "Enter"), (3, "Enter"), (5, "End")]:
+        bead(page, index).press(key)
+    pins = {2: 3.0, 5: 3.0}
+    assert_settles(page, STAR, weights, pins)
+    expect(page.locator(".springs .height").first).to_have_text("+3.00")
+
+    page.set_viewport_size({"width": 640, "height": 2600})
+    expect(page.locator(".springs .stage")).to_have_attribute("data-moving", "false")
+    labels = page.locator(".springs svg text").all()
+    assert min(label.bounding_box()["height"] for label in labels) >= 11
+    page.set_viewport_size({"width": 1250, "height": 1800})
+
+    # JupyterLab keeps its own keys.
+    with page.expect_response(lambda response: response.request.method == "PUT"):
+        bead(page, 2).press("Control+s")
+    bead(page, 2).press("Escape")
+    expect(bead(page, 2)).not_to_be_focused()
+    assert_settles(page, STAR, weights, pins)
+    page.locator(".springs .hint").click()
+    bead(page, 2).press("Shift+Enter")
+    weights, pins = [1.0] * 6, {0: 2.0, 5: -1.5}
+    assert_settles(page, CHAIN, weights, pins)
+
     # With Python gone the markers go stale, but the springs still find the answer.
-    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-    bead(page, 1).press("Enter")
-    del pins[1]
-    assert_settles(page, STAR, weights, pins, kernel_alive=False)
+    notice = page.get_by_text("Run the cells again")
+    expect(notice).to_be_hidden()
+    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(notice).to_be_visible()
+    bead(page, 0).press("Enter")
+    assert_settles(page, CHAIN, weights, {5: -1.5}, kernel_alive=False)
+
+    page.reload()
+    still = base64.b64encode((NOTEBOOKS / "spring_widget.png").read_bytes()).decode()
+    assert still in page.locator(".jp-RenderedImage img").first.get_attribute("src")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("pins", {1: np.nan}, "bead 1 must be from -3 to 3, not nan"),
+        ("pins", {1: 4}, "bead 1 must be from -3 to 3, not 4"),
+        ("pins", {6: 0}, "beads are 0 to 5, not 6"),
+        ("stiffness", {"chain": np.nan}, "must be from 0 to 5, not nan"),
+        ("stiffness", {"rope": 1}, "sliders are"),
+        ("network", "ring", "any of"),
+    ],
+)
+def test_a_bad_assignment_is_refused_and_changes_nothing(name, value, message):
+    widget = SpringNetwork()
+    before = widget.posterior
+    with pytest.raises(traitlets.TraitError, match=message):
+        setattr(widget, name, value)
+    assert widget.posterior == before
+    widget.network = "star"
+    assert widget.posterior["mean"][0] == pytest.approx(1, abs=1e-3)
