@@ -9,6 +9,7 @@ nav:
   - A Gaussian process: gaussian-process.md
   - A time series: time-series.md
   - Flat priors and REML: flat-priors.md
+  - Counts and outliers: counts.md
   - Choosing a structure: structures.md
   - jit, vmap, grad and scan: transformations.md
   - Errors and numerics: numerics.md

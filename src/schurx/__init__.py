@@ -23,6 +23,7 @@ from ._gaussian.densities import (
     variance,
 )
 from ._gaussian.evidence import Evidence, Update
+from ._gaussian.laplace import laplace
 from ._gaussian.prediction import predict
 from ._gaussian.roots import root
 from ._gaussian.transform import add_noise, cov_transform, to_expectation, to_natural
@@ -82,6 +83,7 @@ __all__ = [
     "intrinsic",
     "inv",
     "kalman_filter",
+    "laplace",
     "leave_one_out",
     "log_evidence",
     "log_prob",
