@@ -299,7 +299,7 @@ class Congruence(Operator):
         return self.transform.matmul(self.cov.matmul(pulled))
 
     def transpose(self) -> Operator:
-        return Congruence(self.transform, self.cov.transpose())
+        return self.replace(cov=self.cov.transpose())
 
     def diagonal(self) -> Vector:
         return _for_each_row(
@@ -309,7 +309,9 @@ class Congruence(Operator):
         )
 
     def magnitude(self) -> Vector:
-        weights = self.cov.magnitude()
+        weights, squares = self.cov.magnitude(), self.transform._squared()
+        if squares is not None:
+            return squares.matmul(weights[:, None])[:, 0]
         return _for_each_row(
             self.transform, lambda rows, _: jnp.sum(rows**2 * weights, 1), self.shape[0]
         )
@@ -341,12 +343,12 @@ class Congruence(Operator):
         return Congruence(submatrix(self.transform, rows, inner), self.cov)
 
     def scaled(self, scalar: Scalar) -> Operator:
-        return Congruence(self.transform, scale(self.cov, scalar))
+        return self.replace(cov=scale(self.cov, scalar))
 
     def verify(self, need: Need, rows: Rows) -> Guard:
         def semidefinite() -> Array:
             # The smaller of the two is the cheaper test, and either will do.
-            if self.cov.shape[0] < len(rows):
+            if self.cov.shape[0] < len(rows) or self._is_cheaper_whole():
                 return proven_or(holds(self.cov, need), seems_so)
             return general.block_is_semidefinite(self, rows)
 
@@ -355,6 +357,10 @@ class Congruence(Operator):
 
         symmetric = general.verified(self.cov, Need.SYMMETRIC)
         return symmetric * verdict(need, True, semidefinite)
+
+    def _is_cheaper_whole(self) -> bool:
+        """Whether `cov` is quicker to check than many of these rows are."""
+        return False
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         return self.transform.matmul(self.cov.draw(key, count))

@@ -86,6 +86,9 @@ class Diagonal(Operator):
         hits = rows.indices()[:, None] == columns.indices()
         return jnp.where(hits, rows.take(self.diagonal())[:, None], 0)
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        return (rows == columns) * self.diagonal()[rows]
+
     def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         if rows is not columns or not rows.unique:
             return None

@@ -16,6 +16,7 @@ from .factor import Columns, Factor, Need, Scalar, Vector
 from .general import (
     dense_factor,
     factor_of,
+    flattened,
     promise,
     turns_dense,
     verdict,
@@ -140,6 +141,13 @@ class Inverse(Operator):
     def diagonal(self) -> Vector:
         return self._gained(self.unpinned(self._factor().inverse_diagonal()))
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        found = rules.inverse_pairs(self, (rows, columns))
+        if found is None:
+            return super()._pairs(rows, columns)
+        free = self.unpinned(jnp.ones(self.shape[0], self.dtype))
+        return self._gained(free[rows] * free[columns] * found)
+
     def inverse(self) -> Operator:
         precision = self.precision
         if self.gain is not None:
@@ -187,7 +195,9 @@ class Inverse(Operator):
         return self.unpinned(draws)
 
     def plan(self) -> str:
-        return f"precision form, never inverted; {self.free_precision().plan()}"
+        return (
+            f"precision form, never inverted; {flattened(self.free_precision()).plan()}"
+        )
 
     def _has_cheap_diagonal(self) -> bool:
         return isinstance(self.precision, Diagonal)

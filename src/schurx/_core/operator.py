@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics import effort
+from .._numerics import effort, sizes
 from .._numerics.batching import map_chunks, proven_or
 from . import general, rules
 from .checked import checked
@@ -110,7 +110,13 @@ class Operator(Module, lx.AbstractLinearOperator):
         return map_chunks(chunk, columns.indices(), general.extent(self)).T
 
     def _pairs(self, rows: Int[Array, " k"], columns: Int[Array, " k"]) -> Vector:
-        """The entries at these pairs of indices. The default reads a block of each."""
+        """The entries at these pairs of indices. The default reads a block of each.
+
+        Indices that are NumPy arrays are known before tracing, and may widen a pattern.
+        """
+        if min(self.shape) <= len(rows) and sizes.fits_in_reserve(*self.shape):
+            return general.densified(self)[rows, columns]
+        rows, columns = jnp.asarray(rows), jnp.asarray(columns)
 
         def chunk(index: Array) -> Array:
             pairs = zip(self.shape, (rows[index], columns[index]), strict=True)
@@ -191,6 +197,10 @@ class Operator(Module, lx.AbstractLinearOperator):
 
     def _guarded(self, valid: Guard) -> "Operator | None":
         """This, spoiled if `valid` is NaN, if that can be done without scaling it."""
+        return None
+
+    def _squared(self) -> "Operator | None":
+        """The square of each entry, if that has a structure."""
         return None
 
     def _with_room(self, design: "Operator") -> "Operator | None":

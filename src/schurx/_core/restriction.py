@@ -91,9 +91,7 @@ class Submatrix(Operator):
         return submatrix(self.parent, *self._in_parent(rows, columns))
 
     def _pairs(self, rows: Array, columns: Array) -> Vector:
-        return self.parent._pairs(
-            self.rows.indices()[rows], self.columns.indices()[columns]
-        )
+        return self.parent._pairs(self.rows.at(rows), self.columns.at(columns))
 
     def _in_parent(self, rows: Rows, columns: Rows) -> tuple[Rows, Rows]:
         inner = rows.within(self.rows)

@@ -62,6 +62,10 @@ class Rows(Module):
         """The index of each row."""
         return jnp.arange(self.size) if self.index is None else self.index
 
+    def at(self, places: Array) -> Array:
+        """The indices of the rows at these places."""
+        return places if self.index is None else jnp.asarray(self.index)[places]
+
     def flags(self) -> Bool[Array, " m"]:
         """Whether each row is kept."""
         return jnp.ones(len(self), bool) if self.keep is None else self.keep

@@ -68,6 +68,15 @@ conversions = Rules()
 flattenings = Rules()
 """`(A, None)` to one sparse matrix, where that is the better to factorise. Internal."""
 
+fixed_rows = Rules()
+"""`(cov, None)` to the same with concrete indices in a sparsity pattern. Internal."""
+
+stacks = Rules()
+"""`(A, B)` to A above B, where that needs no dense array. It is internal."""
+
+inverse_pairs = Rules()
+"""`(Inverse, (rows, columns))` to entries of its free precision's inverse. Internal."""
+
 roots = Rules()
 """`(cov, None)` to a root, where it has none of its own. It is internal."""
 

@@ -44,6 +44,9 @@ class Zero(Operator):
     def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
         return jnp.zeros((len(rows), len(columns)), self.dtype)
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        return jnp.zeros(len(rows), self.dtype)
+
     def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         return Zero(len(rows), self.dtype) if rows is columns else None
 

@@ -81,6 +81,12 @@ def _verify_null(Q: Operator, basis: Columns) -> Guard:
     return require(jnp.abs(Q.matmul(basis)) <= bound, NOT_NULL)
 
 
+def difference_of_pairs(terms: Vector, removed: Vector, own: Array) -> Vector:
+    """Entries of a covariance. Its `own` variances show if digits have cancelled."""
+    found = terms - removed
+    return unless_cancelled(own * found, own * terms) * found
+
+
 class _Corrections(NamedTuple):
     """The covariance is `field − removed removedᵀ + added addedᵀ`."""
 
@@ -170,6 +176,14 @@ class Constrained(Operator):
         variances = terms - jnp.sum(parts.removed**2, axis=1)
         valid = unless_cancelled(variances, terms)
         return valid * self.gain * clip_variance(variances, terms)
+
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        parts = self.corrections()
+        added, removed = (
+            jnp.sum(x[rows] * x[columns], axis=1) for x in (parts.added, parts.removed)
+        )
+        terms = parts.field._pairs(rows, columns) + added
+        return self.gain * difference_of_pairs(terms, removed, rows == columns)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         parts, (field_key, own_key) = self.corrections(), white.split(key)

@@ -29,8 +29,13 @@ TOO_VAGUE = (
 
 def read_cov(prior: Operator, design: Operator) -> Operator:
     """`H K Hᵀ`. A dense design keeps its parts, which know the size of round-off."""
-    lazy = isinstance(design, Dense)
-    return Congruence(design, prior) if lazy else congruence(design, prior)
+    read = None if isinstance(design, Dense) else congruence(design, prior)
+    if read is None:
+        return Congruence(design, prior)
+    # This form solves for each row, whatever other methods a subclass may have.
+    return (
+        Congruence(read.transform, read.cov) if isinstance(read, Congruence) else read
+    )
 
 
 def innovation_cov(prior: Operator, evidence: Evidence) -> Operator:
@@ -210,6 +215,30 @@ class CovarianceForm:
             return self._unless_swamped() * (own - dense.matmul(cross.T, solved))
         block = dense.symmetrize(own) - self.factor.gram(cross)
         return self._verify_digits(dense.diagonal(block), self.magnitude(rows)) * block
+
+    def pairs(self, rows: Array, columns: Array) -> tuple[Vector, Array]:
+        """Entries at a solve for each reading, and whether they kept their digits."""
+        every, noise = Rows(self.prior.shape[0]), self.evidence.noise
+        own, size = self.prior._pairs(rows, columns), self.prior.diagonal()
+        size = self._anchored(every, size, noise and noise.diagonal())
+        if self.anchors is not None:
+            tight = self.anchors.flags()
+            own = jnp.where(
+                tight[rows] | tight[columns], (rows == columns) * size[rows], own
+            )
+        cross = self._anchored_cross(every)
+        solved = self.factor.solve(cross)
+        down, across = jnp.asarray(rows), jnp.asarray(columns)
+        explained = map_chunks(
+            lambda some: jnp.sum(
+                cross[:, down[some]] * solved[:, across[some]], axis=0
+            ),
+            jnp.arange(len(rows)),
+            len(cross),
+        )
+        left = size - jnp.sum(cross * solved, axis=0)
+        clear = left >= roundoff.margin(left.dtype, len(cross)) * size
+        return own - explained, jnp.all(clear[rows] & clear[columns])
 
     def variances(self, variables: Rows) -> Vector:
         values = rules.variances(self.prior, VarianceRequest(self, variables))

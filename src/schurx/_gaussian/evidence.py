@@ -45,6 +45,8 @@ class Update(NamedTuple):
     """Gives the log density of the residual."""
     weights: Callable[[], Readings] | None = None
     """Gives minus its slope in the residual, if that comes cheaper than by autodiff."""
+    factorised: Callable[[], Operator] | None = None
+    """Gives the covariance with a factor at hand, which must not leave this call."""
 
 
 def guarded_update(update: Update, valid: Guard) -> Update:
@@ -203,14 +205,14 @@ class Normalised(NamedTuple):
     """Evidence that says the same of x in fewer rows."""
 
     evidence: Evidence
-    log_remainder: Callable[[], Scalar | float] = lambda: 0.0
-    """The log density of the original data, less that of these."""
+    log_remainder: Callable[[], Scalar | float] | None = None
+    """The log density of the original data less that of these, if they differ."""
 
     def then(self, update: Callable[[Evidence], Update]) -> Update:
-        inner = update(self.evidence)
-        return Update(
-            inner.posterior, lambda: inner.log_evidence() + self.log_remainder()
-        )
+        inner, remainder = update(self.evidence), self.log_remainder
+        if remainder is None:
+            return inner
+        return Update(inner.posterior, lambda: inner.log_evidence() + remainder())
 
 
 def pooled(evidence: Evidence) -> Normalised:

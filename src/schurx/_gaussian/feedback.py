@@ -48,7 +48,8 @@ Combination = Sum | Scaled | Congruence | LowRankUpdate
 def _is_large(prior: Operator, evidence: Evidence) -> bool:
     """Whether there are so many rows that only the prior's structure can take them."""
     m, n = evidence.design.shape
-    few = sizes.is_tiny(m) or sizes.is_few(m, n) or isinstance(evidence.design, Dense)
+    listed = sizes.is_few(m, n) and (evidence.rows is not None or sizes.is_small(m))
+    few = sizes.is_tiny(m) or listed or isinstance(evidence.design, Dense)
     return not (few or is_dense(prior) or prior._draws_densely())
 
 
@@ -64,7 +65,7 @@ def joined_update(cov: Posterior, evidence: Evidence) -> Update | None:
     if was_large and not large:
         return None  # One level of nesting, which the next update joins.
     natural = isinstance(prior, Inverse) and new.by_variable() is not None
-    both = None if (large and not was_large) or natural else _stacked(old, new)
+    both = None if (large and not was_large) or natural else _stacked(old, new, large)
     if both is None and was_large:
         return None
 
@@ -134,22 +135,28 @@ def on_every_variable(evidence: Evidence, kept: Rows) -> Evidence:
     return evidence.replace(design=design, distinct=evidence.distinct and kept.unique)
 
 
-def _stacked(old: Evidence, new: Evidence) -> Evidence | None:
+def _stacked(old: Evidence, new: Evidence, large: bool) -> Evidence | None:
     """Both as one, unless that takes a large array that neither holds."""
+    design: Operator | None = None
+    noisy = not (old.known_exact or new.known_exact)
+    if large and noisy and (old.rows is None or new.rows is None):
+        top, bottom = old.by_variable() or old, new.by_variable() or new
+        design = rules.stacks(top.design, bottom.design)
+        old, new = (old, new) if design is None else (top, bottom)
     pair, n, dtype = (old, new), old.design.shape[1], old.design.dtype
     m = sum(len(each.mask) for each in pair)
 
     def joined(parts: list) -> Array:
         return jnp.concatenate(parts)
 
-    design: Operator
     if old.rows is not None and new.rows is not None:
         index = joined([old.rows.indices(), new.rows.indices()]).astype(jnp.int32)
         design = Picker(Rows(n, index, unique=False), dtype)
-    elif sizes.fits_in_reserve(m, n) or any(isinstance(e.design, Dense) for e in pair):
+    elif design is None:
+        held = any(isinstance(each.design, Dense) for each in pair)
+        if not (held or sizes.fits_in_reserve(m, n)):
+            return None
         design = stacked(old.design, new.design)
-    else:
-        return None
 
     noise: Operator | None = None
     if any(each.variances is None for each in pair):

@@ -134,6 +134,7 @@ class _Proper:
                 return (None, None), (None, None)
             if found.weights is not None:
                 shift, cov = found.posterior()
+                cov = found.factorised() if found.factorised else cov
                 return (shift, found.weights()), (cov, found.log_evidence())
             slope = eqx.filter_value_and_grad(score, has_aux=True)
             (value, (shift, cov)), gradient = slope(residual)

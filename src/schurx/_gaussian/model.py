@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._core import rules
 from .._core.algebra import Picker
 from .._core.dense import Dense
 from .._core.diagonal import Diagonal
@@ -90,7 +91,7 @@ def converted(
     dtype = common_dtype(loc, cov, H, y, noise)
     mean, cov = as_gaussian(loc, cov, dtype, batch=True)
     design, valid = _as_design(H, dtype, cov.shape[0], isinstance(cov, Flat))
-    m = design.shape[0]
+    m, cov = design.shape[0], suited_to(design, cov)
     data = as_vectors(y, name, dtype, m)
     if type(design) is Dense and not is_operator(H):
         data = _less_the_cast_of(real_array(H, "H"), real_array(loc, "loc"), data)
@@ -98,6 +99,15 @@ def converted(
     spread = None if zeros == m else spread
     rows = as_mask(mask, "mask", m)
     return Model(mean, cov, design, data, spread, rows, valid, name, zeros > 0)
+
+
+def suited_to(transform: Operator, cov: Operator) -> Operator:
+    """A sparse map needs a pattern, so concrete indices must not be traced with it."""
+    if isinstance(transform, Dense | Picker) or sizes.is_small_graph(
+        transform.shape[0]
+    ):
+        return cov
+    return rules.fixed_rows(cov, None) or cov
 
 
 def _as_design(

@@ -16,12 +16,13 @@ from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
 from .._core.general import densified, factor_of, verdict
 from .._core.inverse import Inverse, InverseFactor
 from .._core.operator import Operator
-from .._core.refusal import Guard, about, guard_of, passes
+from .._core.refusal import Guard, about, guard_of, is_within_limit, passes
 from .._core.restriction import masked, principal
 from .._core.rows import Rows
 from .._core.square_root_factor import SquareRootFactor
 from .._core.stored import Stored
 from .._numerics import effort, sizes
+from .._numerics.batching import rarely
 from .._numerics.effort import Effort
 from .covariance_form import CovarianceForm, innovation_cov
 from .evidence import Evidence, Update
@@ -57,7 +58,7 @@ def update_in_covariance_form(
         shared = prior.factorised() if isinstance(prior, Inverse) else prior
         data, log_remainder = without_surplus(prior, evidence)
         factor = data_factor(shared, data, Need.DEFINITE)
-        return data.log_density(factor) + log_remainder()
+        return data.log_density(factor) + (log_remainder() if log_remainder else 0)
 
     return Update(posterior, log_evidence)
 
@@ -217,6 +218,17 @@ class Posterior(Operator):
         down = rows.within(self.kept)
         across = down if rows is columns else columns.within(self.kept)
         return self.guard() * self.form().block(down, across)
+
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        def by_blocks() -> Vector:
+            return Operator._pairs(self, rows, columns)
+
+        (m, n), independent = self.model.design.shape, self.model.variances is not None
+        many = len(rows) > m and not sizes.is_small_graph(min(len(rows), n))
+        if not (many and independent and is_within_limit((2 * m, n), self.dtype)):
+            return by_blocks()
+        found, clear = self.form().pairs(self.kept.at(rows), self.kept.at(columns))
+        return rarely(~clear, by_blocks, lambda: self.guard() * found)
 
     def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         if rows is not columns:

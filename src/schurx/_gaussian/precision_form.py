@@ -230,12 +230,7 @@ def read_combinations(
 ) -> Update:
     """Many structured rows, each with a weight."""
     prior, gain = _scaled_away(given)
-    design, noise = evidence.design, evidence.noise
-    if isinstance(noise, Diagonal):
-        evidence = evidence.replace(
-            noise=_stiff_springs(prior.precision, design, noise)
-        )
-    evidence = softened(evidence)
+    design, evidence = evidence.design, weighable(prior.precision, evidence)
     weight = noise_weight(evidence)
     cov = Inverse(
         informed(prior.precision, design, weight).promised(), prior.free, gain, True
@@ -263,8 +258,19 @@ def read_combinations(
     return Update(lambda: (valid * shift, guarded(kept, valid)), log_evidence)
 
 
+def weighable(precision: Operator, evidence: Evidence) -> Evidence:
+    """With a noise that can be inverted."""
+    design, noise = evidence.design, evidence.noise
+    if isinstance(noise, Diagonal):
+        return evidence.replace(noise=_stiff_springs(precision, design, noise))
+    return softened(evidence)
+
+
 def _row_softness(design: Operator, soft: Vector) -> Readings:
     """`Σⱼ Hᵢⱼ² softⱼ`: how far each row could move with the other variables held."""
+    squares = design._squared()
+    if squares is not None:
+        return lax.stop_gradient(squares.matmul(soft[:, None])[:, 0])
     return lax.stop_gradient(congruence(design, Diagonal(soft)).diagonal())
 
 

@@ -22,6 +22,7 @@ from .._core.operator import Operator
 from .._core.refusal import PRECISION, Guard, about, require_finite
 from .._core.unrounded import as_map
 from .._numerics import dense, effort, sizes
+from .model import suited_to
 from .noise import NoiseLike, as_noise, verified_noise
 from .posterior import Posterior
 from .written_out import written_out
@@ -53,7 +54,8 @@ def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
     """`J cov Jᵀ`, the covariance of `J x`. `J` is m × n: an array or any operator.
 
     A dense `J` costs m products with `cov`, which is never densified. Matching
-    structures stay structured, and a tall `J` gives a `LowRankUpdate`.
+    structures stay structured, and a tall `J` gives a `LowRankUpdate`. With a sparse
+    `J` and a sparse precision, all the variances cost one selected inversion.
 
     Examples:
         >>> import schurx as sx
@@ -62,9 +64,8 @@ def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
     """
     dtype = common_dtype(J, cov)
     cov = as_covariance(cov, "cov", dtype)
-    return _cov_transform(
-        as_map(J, "J", dtype, cov.shape[0], isinstance(cov, Flat)), cov
-    )
+    transform = as_map(J, "J", dtype, cov.shape[0], isinstance(cov, Flat))
+    return _cov_transform(transform, suited_to(transform, cov))
 
 
 @checked

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from .._core.checked import checked
 from .._core.factor import Need, Scalar, Vector
 from .._core.flat import Flat, flat
-from .._core.general import factor_of
+from .._core.general import factor_of, flattened
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -112,8 +112,10 @@ def diag(A: MatrixLike) -> Vector:
 def entries(A: MatrixLike, rows: VectorLike, cols: VectorLike) -> Array:
     """The entries `A[rows[i], cols[i]]`, for integer arrays that broadcast together.
 
-    Those within a step of a `StateSpace`, or between neighbouring steps, cost one pass
-    of the smoother in all. Any other entry of a lazy matrix may cost a product.
+    Those between neighbours in the graph of a sparse precision, or of a posterior of
+    one, cost one selected inversion in all. Those within a step of a `StateSpace`, or
+    between neighbouring steps, cost one pass of the smoother. Any other entry of a lazy
+    matrix may cost a product.
 
     Examples:
         >>> import schurx as sx
@@ -194,7 +196,7 @@ def explain(A: MatrixLike) -> str:
     """
     operator = as_operator(A, "A")
     square = operator.shape[0] == operator.shape[1]
-    method = operator.plan() if square else "products only"
+    method = flattened(operator).plan() if square else "products only"
     holder = (
         operator.children()[0] if isinstance(operator, Inverse | Flat) else operator
     )

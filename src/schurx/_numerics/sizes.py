@@ -13,6 +13,8 @@ MOST_GAPS = 4096
 """The most cells of a grid that are eliminated as one dense block."""
 MOST_HIDDEN = 64
 """The most zeros of a precision that count as flat directions beside a matrix `H`."""
+MOST_PAIRED = 64
+"""The most entries of a sparse row whose variance is summed over their pairs."""
 MOST_REFINED = 4096
 """The most variances that are refined, at a product each."""
 

@@ -10,6 +10,8 @@ from jaxtyping import Array
 from .._core import rules
 from .._core.algebra import add, guarded
 from .._core.diagonal import Diagonal
+from .._core.factor import Vector
+from .._core.inverse import Inverse
 from .._core.operator import Operator
 from .._core.refusal import PRECISION, SINGULAR, about, require
 from .._core.restriction import Masked
@@ -31,6 +33,7 @@ from .sparse.flatten import flattened
 from .sparse.latent import latent_update
 from .sparse.operator import Entries, Sparse, as_sparse, assembled, at_most
 from .sparse.pattern import kronecker
+from .sparse.selected import Pairs, inverse_pairs
 
 # Matrices
 
@@ -77,6 +80,19 @@ def _(operator: BlockTriDiag, most: int) -> Sparse:
     cols = np.concatenate([across, across[:-1], down[1:]], None)
     values = jnp.concatenate([operator.blocks, operator.below, operator.below]).ravel()
     return assembled(operator.shape, rows, cols, values)
+
+
+@rules.inverse_pairs.register(Inverse, priority=-1)
+def _inverse_pairs(cov: Inverse, pairs: Pairs) -> Vector | None:
+    """Where a sparse factor has no more fill than the structure's own."""
+    part = cov.free_precision()
+    graph = isinstance(part, Separable | MostlyRead) and _suits_a_graph(part, False)
+    if sizes.is_small_graph(len(pairs[0])):
+        return None
+    matrix = (
+        flattened(part) if graph or isinstance(part, BlockDiag | BlockTriDiag) else None
+    )
+    return matrix and inverse_pairs(Inverse(matrix, None, None, cov.declared), pairs)
 
 
 # Precisions

@@ -1,6 +1,7 @@
 """The block-diagonal operator, whose like blocks are stacked and run under `vmap`."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ from ..._core.operator import Operator, for_each_member
 from ..._core.refusal import Guard, guard_of, is_traced
 from ..._core.restriction import masked
 from ..._core.rows import Rows
-from ..._numerics import dense
+from ..._numerics import dense, sizes
 from ..._numerics.white import Supply
 from .layout import Layout, Runs
 
@@ -185,6 +186,25 @@ class BlockDiag(Operator):
         if not self.square_blocks:
             return super().magnitude()
         return self.rows.join(each(lambda B: B.magnitude(), self.batches))
+
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        xp: Any = np if isinstance(rows, np.ndarray) else jnp
+
+        def of_batch(batch: Operator, top: np.ndarray, left: np.ndarray) -> Vector:
+            member = xp.maximum(xp.searchsorted(top, rows, "right") - 1, 0)
+            i, j = rows - xp.take(top, member), columns - xp.take(left, member)
+            inside = (i >= 0) & (i < batch.shape[0]) & (j >= 0) & (j < batch.shape[1])
+            i, j = i * inside, j * inside
+            if math.prod(batch.shape) <= len(rows) or sizes.is_tiny(max(batch.shape)):
+                return inside * each(general.densified, [batch])[0][member, i, j]
+            (found,) = each(lambda B: B._pairs(i, j), [batch])
+            return inside * found[member, jnp.arange(len(rows))]
+
+        parts = zip(
+            self.batches, self.rows.starts(), self.columns.starts(), strict=True
+        )
+        found = (of_batch(*part) for part in parts if 0 not in part[0].shape)
+        return sum(found, jnp.zeros(len(rows), self.dtype))
 
     def scaled(self, scalar: Scalar) -> Operator:
         return self.mapped(lambda B: scale(B, scalar))

@@ -117,6 +117,15 @@ def _variances(prior: Kronecker, request: VarianceRequest) -> Vector | None:
     return variables.take(variances)
 
 
+@rules.inverse_pairs.register(Inverse)
+def _inverse_pairs(cov: Inverse, pairs: tuple) -> Vector | None:
+    grid = cov.free_precision()
+    if not (isinstance(grid, Kronecker) and grid.square_factors) or grid._stored:
+        return None
+    inverses = (cov.replace(precision=F, free=None, gain=None) for F in grid.factors)
+    return grid.replace(factors=tuple(inverses))._pairs(*pairs)
+
+
 @rules.solve_traces.register(Kronecker, Kronecker)
 def _solve_trace(a: Kronecker, b: Kronecker) -> Scalar | None:
     if _on_sides(b, a.sides) is None or not a.square_factors:

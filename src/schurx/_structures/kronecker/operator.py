@@ -134,6 +134,16 @@ class Kronecker(Grid):
         parts = self.factors, places(rows, self.heights), places(columns, self.sides)
         return functools.reduce(jnp.multiply, map(entries, *parts))
 
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        def along(index: Array, sides: Sequence[int]) -> list[Array]:
+            steps = (math.prod(sides[j + 1 :]) for j in range(len(sides)))
+            return [
+                index // step % side for step, side in zip(steps, sides, strict=True)
+            ]
+
+        parts = self.factors, along(rows, self.heights), along(columns, self.sides)
+        return math.prod(F._pairs(i, j) for F, i, j in zip(*parts, strict=True))  # type: ignore[return-value]
+
     def scaled(self, scalar: Scalar) -> Operator:
         return Kronecker(scale(self.factors[0], scalar), *self.factors[1:])
 

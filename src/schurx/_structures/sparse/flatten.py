@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._core import general, rules
 from ..._core.algebra import Congruence, Picker, Product, Scaled, Sum, add, multiply
+from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
 from ..._core.inputs import as_array, convert
 from ..._core.operator import Operator
@@ -35,6 +36,13 @@ def if_sparse(flatten: Callable[[], T]) -> T | None:
 def worthwhile(n: int) -> int:
     """The most entries with which a sparse factor beats a dense one of n rows."""
     return min(n * n // 4, MOST_TERMS)
+
+
+def as_a_map(operator: Operator) -> Sparse | None:
+    """A linear map as one sparse matrix, if its rows are short."""
+    most = min(sizes.MOST_PAIRED * max(operator.shape), MOST_TERMS)
+    dense = isinstance(operator, Dense)
+    return None if dense else if_sparse(lambda: as_sparse(operator, most))
 
 
 def flattened(operator: Operator) -> Sparse | None:
@@ -135,6 +143,17 @@ def selection(rows: Rows, dtype: np.dtype) -> Sparse:
 def _(operator: Picker, most: int) -> Sparse:
     matrix = selection(operator.rows, operator.dtype)
     return matrix.transpose() if operator.transposed else matrix
+
+
+@rules.stacks.register(Operator, Operator)
+def _stack(top: Operator, bottom: Operator) -> Operator | None:
+    first, second = as_a_map(top), as_a_map(bottom)
+    if first is None or second is None:
+        return None
+    a, b, (m, n) = first.pattern, second.pattern, top.shape
+    values = jnp.concatenate([first.values, second.values])
+    where = np.append(a.rows, b.rows + m), np.append(a.cols, b.cols)
+    return assembled((m + bottom.shape[0], n), *where, values)
 
 
 @as_sparse.register

@@ -18,9 +18,15 @@ from ..._core.operator import Operator
 from ..._core.refusal import Guard, guard_of, unless_doubtful
 from ..._core.rows import Rows
 from ..._gaussian.constrained import Constrained, under_constraints
-from ..._gaussian.evidence import LOG_2PI, Evidence, Update
+from ..._gaussian.evidence import LOG_2PI, Evidence, Readings, Update
 from ..._gaussian.posterior import Rewritten
-from ..._gaussian.precision_form import informed, read_combinations, read_variables
+from ..._gaussian.precision_form import (
+    informed,
+    noise_weight,
+    read_combinations,
+    read_variables,
+    weighable,
+)
 from ..._gaussian.update import general_update
 from ..._numerics import effort, sizes
 from ..._numerics.effort import Effort
@@ -47,6 +53,8 @@ class Latent(NamedTuple):
     field: Field
     precision: Sparse
     evidence: Evidence
+    by_index: bool
+    """Whether the readings were given by index, and so have since been reordered."""
 
     @classmethod
     def of(cls, prior: Operator, evidence: Evidence) -> "Latent | None":
@@ -59,7 +67,7 @@ class Latent(NamedTuple):
     @classmethod
     def _of(cls, prior: Operator, evidence: Evidence, most: int) -> "Latent":
         transform, data = None, evidence.by_variable() or evidence
-        if type(prior) is Congruence:
+        if isinstance(prior, Congruence):
             transform, prior = as_sparse(prior.transform, most), prior.cov
         most = min(most, worthwhile(prior.shape[0]))
         field = as_field(prior, most)
@@ -72,7 +80,9 @@ class Latent(NamedTuple):
             design = as_sparse(data.design, most)
             design = times(design, transform, most) if transform else design
             data = data.replace(design=design)
-        return cls(transform, field, precision, data)
+        return cls(
+            transform, field, precision, data, evidence.by_variable() is not None
+        )
 
     def update(self) -> Update:
         """Its posterior holds a factor, and must not leave this call."""
@@ -91,7 +101,7 @@ class Latent(NamedTuple):
             if self.transform is None:
                 return shift, cov
             moved = self.transform.matmul(shift[:, None])[:, 0]
-            return guard_of(shift) * moved, Congruence(self.transform, cov)
+            return guard_of(shift) * moved, congruence(self.transform, cov)
 
         def log_evidence() -> Scalar:
             flat = (
@@ -99,7 +109,11 @@ class Latent(NamedTuple):
             )
             return inner.log_evidence() + 0.5 * flat * LOG_2PI
 
-        return Update(posterior, log_evidence)
+        def weights() -> Readings:
+            miss = evidence.after(inner.posterior()[0]).residual[:, None]
+            return noise_weight(weighable(self.precision, evidence)).matmul(miss)[:, 0]
+
+        return Update(posterior, log_evidence, None if self.by_index else weights)
 
 
 def _informed(precision: Operator, design: Operator) -> Operator:
@@ -130,7 +144,7 @@ def _in_this_attempt(
         shift, cov = found.posterior()
         return valid * shift, guarded(cov, valid)
 
-    return Update(posterior, lambda: valid * found.log_evidence())
+    return Update(posterior, lambda: valid * found.log_evidence(), found.weights)
 
 
 class LatentPosterior(Rewritten):
@@ -174,7 +188,10 @@ def latent_update(prior: Operator, evidence: Evidence) -> Update | None:
         data = evidence.without_data()
         return shift, LatentPosterior(prior, data, Rows(len(shift)), valid, None)
 
-    return Update(posterior, found.log_evidence)
+    def factorised() -> Operator:
+        return found.posterior()[1]
+
+    return Update(posterior, found.log_evidence, found.weights, factorised)
 
 
 def _turns_dense(prior: Operator, evidence: Evidence) -> bool:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 import scipy.sparse
+from jax import lax
 from jax.experimental import sparse as jsparse
 from jaxtyping import Array, Float
 
@@ -37,7 +38,7 @@ from ..._numerics import roundoff, sizes
 from ..._numerics.batching import proven_or
 from .factor import SparseFactor, described
 from .indexing import Indices, add_at, opaque, take
-from .pattern import MOST_TERMS, Pattern, gather, mirror_of, transposed
+from .pattern import MOST_TERMS, Pattern, gather, mirror_of, places_of, transposed
 
 NOT_SYMMETRIC = (
     "The sparse {subject} is not symmetric. If it stores one triangle only, add the "
@@ -157,6 +158,34 @@ class Sparse(Operator):
         block = block if rows.unique else block[rows.take(down)]
         return block if columns.unique else block[:, columns.take(across)]
 
+    def places(self, rows: Array, columns: Array) -> Array:
+        """The place among the values of each of these entries, or one past the end."""
+        pattern = self.pattern
+        if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray):
+            return opaque(places_of(pattern, rows, columns))
+        host = pattern.starts, np.append(pattern.cols, np.int32(-1))
+        starts, cols = map(jnp.asarray, opaque(host))
+        end, longest = (
+            take(starts, rows + 1),
+            int(np.diff(pattern.starts).max(initial=0)),
+        )
+
+        def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bounds
+            middle = low + (high - low) // 2
+            later = (low < high) & (take(cols, middle) < columns)
+            return jnp.where(later, middle + 1, low), jnp.where(later, high, middle)
+
+        place, _ = lax.fori_loop(
+            0, longest.bit_length(), halve, (take(starts, rows), end)
+        )
+        return jnp.where(
+            (place < end) & (take(cols, place) == columns), place, len(pattern)
+        )
+
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        return jnp.append(self.values, 0)[self.places(rows, columns)]
+
     def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
         return (
             SparseBlock(self, rows, None) if rows is columns and rows.unique else None
@@ -169,6 +198,9 @@ class Sparse(Operator):
 
     def scaled(self, scalar: Scalar) -> "Sparse":
         return self.with_values(scalar * self.values)
+
+    def _squared(self) -> "Sparse":
+        return self.with_values(self.values**2)
 
     def _mirror(self) -> Float[Array, " nnz"]:
         """Each entry's mirror image, or zero if the pattern has none."""

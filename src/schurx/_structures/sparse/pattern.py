@@ -45,6 +45,11 @@ class Pattern:
         """The entries that lie on the diagonal."""
         return np.flatnonzero(self.rows == self.cols).astype(np.int32)
 
+    @functools.cached_property
+    def starts(self) -> Indices:
+        """The first entry of each row, and then the end."""
+        return np.searchsorted(self.rows, np.arange(self.shape[0] + 1)).astype(np.int32)
+
 
 def gather(
     shape: tuple[int, int], rows: Indices, cols: Indices
@@ -73,11 +78,24 @@ def transposed(pattern: Pattern) -> tuple[Pattern, Indices]:
 @functools.lru_cache(maxsize=8)
 def mirror_of(pattern: Pattern) -> Indices:
     """For each entry (i, j), the place of (j, i), or one past the end."""
-    count = len(pattern)
-    where = pattern.rows, pattern.cols
-    places = scipy.sparse.csr_array((np.arange(1, count + 1), where), pattern.shape)
-    found = places.T.tocsr()[where] if count else np.zeros(0, int)
+    return places_of(pattern, pattern.cols, pattern.rows)
+
+
+def places_of(pattern: Pattern, rows: Indices, cols: Indices) -> Indices:
+    """The place of each of these entries, or one past the end."""
+    count, where = len(pattern), (pattern.cols, pattern.starts)
+    places = scipy.sparse.csr_array((np.arange(1, count + 1), *where), pattern.shape)
+    found = places[rows, cols] if len(rows) else np.zeros(0, int)
     return np.where(found > 0, found - 1, count).astype(np.int32)
+
+
+def pairs_within_rows(pattern: Pattern, some: np.ndarray) -> tuple[Indices, Indices]:
+    """The places a ≤ b of each pair of entries that share one of `some` rows."""
+    ends, own = pattern.starts[1:][pattern.rows], np.arange(len(pattern))
+    repeats = some[pattern.rows] * (ends - own)
+    left = np.repeat(own, repeats)
+    right = np.arange(len(left)) + (ends - np.cumsum(repeats))[left]
+    return left.astype(np.int32), right.astype(np.int32)
 
 
 @functools.lru_cache(maxsize=8)

@@ -14,7 +14,7 @@ from ..._core.dense import Dense
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector, spoiled
 from ..._core.general import clip_variance, densified, verdict, verified
 from ..._core.inputs import MatrixLike, as_square, is_operator
-from ..._core.inverse import PINNED, off_zero, softness
+from ..._core.inverse import PINNED, Inverse, off_zero, softness
 from ..._core.operator import Operator
 from ..._core.refusal import (
     NOT_SEMIDEFINITE,
@@ -26,7 +26,8 @@ from ..._core.refusal import (
     unless_cancelled,
 )
 from ..._core.rows import Rows
-from ..._gaussian.constrained import with_null_space
+from ..._core.stored import Stored
+from ..._gaussian.constrained import difference_of_pairs, with_null_space
 from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged
 from ..._numerics.roundoff import epsilon, positive_or_one, raised_to, safe_sqrt
@@ -162,6 +163,18 @@ class Intrinsic(Operator):
         variances = own - 2 * field.share * field.response + common
         valid = unless_cancelled(variances, own + common)
         return valid * self.gain * clip_variance(variances, own + common)
+
+    def _pairs(self, rows: Array, columns: Array) -> Vector:
+        field, active = self.anchored(), Rows(self.shape[0], None, self.active)
+        stored = Stored.for_this_call(field.factor)
+        part = self.precision.masked(active).replace(_stored=stored)
+        own = Inverse(part, active, None, True)._pairs(rows, columns)
+        share, response, label = field.share, field.response, self.components.label
+        together = label[rows] == label[columns]
+        common = share[rows] * share[columns] * self.components.total(response)[rows]
+        removed = share[rows] * response[columns] + response[rows] * share[columns]
+        found = difference_of_pairs(own + common, removed, rows == columns)
+        return self.gain * together * found
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         field = self.anchored()
