@@ -4,9 +4,10 @@ a noise of its own. It is written as a `BlockDiag` of covariances, and by hand a
 `Sparse` precision for the same calls.
 
 By hand, a spring on one area stands in for the constraint, and a precision of 1e-10 for
-the flat prior. So the intercept and the field are not separated, and the two are compared
-on what that leaves alike: the independent effects, the slopes and the evidence. The
-`BlockDiag` pays for its exact constraint and flat prior with a few more solves.
+the flat prior. So the intercept and the field are not separated, and the two are
+compared on what that leaves alike: the independent effects, the slopes and the
+evidence. The `BlockDiag` pays for its exact constraint and flat prior with a few more
+solves.
 """
 
 import functools

@@ -6,11 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.optimize
 import scipy.sparse
+import scipy.spatial
 from support import assert_close, dense_observe, diagonal, normal, spd
 from tiers import slow
 
 import schurx as sx
+from schurx._numerics import sizes
 
 AREAS, EDGES = graphs.side_by_side(graphs.grid(9, 10), graphs.islands(2), graphs.hub(0))
 LAPLACIAN = graphs.laplacian(AREAS, EDGES).toarray()
@@ -162,3 +165,203 @@ def test_bym_with_fixed_effects_on_a_map_with_islands(s, v):
     assert_close(
         (mean, sx.variance(cov), evidence), (wanted[0], wanted[1].diagonal(), wanted[2])
     )
+
+
+@pytest.mark.exhaustive
+def test_float32_keeps_the_accuracy_rule():
+    n, edges = graphs.grid(25, 25)
+    X, y, noise = (
+        np.c_[np.ones(n), 100 + normal(n)],
+        normal(n, seed=1),
+        np.full(n, 1e-3),
+    )
+    with jax.enable_x64(False):
+        arguments = 0, bym(n, edges, 0.7, 0.2, 2), bym_design(X), y, noise
+        mean, cov = sx.observe(*arguments)
+        variances, evidence = sx.variance(cov), sx.log_evidence(*arguments)
+    wanted = dense_bym(n, edges, 0.7, 0.2, X, y, noise)
+    assert mean.dtype == np.float32
+    assert np.max(np.abs(mean - wanted[0]) / np.sqrt(wanted[1].diagonal())) < 0.02
+    np.testing.assert_allclose(variances, wanted[1].diagonal(), 0.02)
+    np.testing.assert_allclose(evidence, wanted[2], 1e-4)
+
+
+def cut(weights):
+    """Its weights are traced, so nothing shows that some are zero."""
+    return sx.intrinsic(sx.graph_precision(graphs.grid(300)[1], weights))
+
+
+CUTS = 1.0 * (np.arange(299) % 100 != 50)
+PATHS = pinv(graphs.laplacian(*graphs.grid(300), CUTS).toarray())
+SINGULAR = np.ones((2, 2))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("prior", "dense", "least"),
+    [
+        (cut, PATHS, 1),
+        (
+            lambda w: sx.BlockDiag(cut(CUTS), w[0] * SINGULAR),
+            blocks(PATHS, SINGULAR),
+            1,
+        ),
+        (lambda w: sx.BlockDiag(cut(CUTS), w[0] * eye(2)), blocks(PATHS, eye(2)), 0),
+    ],
+    ids=["a traced cut", "a singular block", "an exact reading"],
+)
+def test_what_has_no_precision_takes_the_covariance_form(prior, dense, least):
+    H, y, noise = design(300, len(dense)), normal(300), np.r_[least, np.ones(299)]
+
+    @jax.jit
+    def fit(weights, noise):
+        mean, cov = sx.observe(0, prior(weights), H, y, noise)
+        return mean, cov, sx.log_evidence(0, prior(weights), H, y, noise)
+
+    mean, cov, evidence = fit(CUTS, noise)
+    wanted = dense_observe(0 * dense[0], dense, H.toarray(), y, np.diag(noise))
+    assert_close((mean, cov.as_matrix(), evidence), wanted, 1e-8)
+
+
+@pytest.mark.exhaustive
+def test_zeros_in_a_block_of_a_precision_are_flat():
+    n, edges = graphs.grid(20, 20)
+    X, y, Q = normal(n, 2), normal(n, seed=1), graphs.laplacian(n, edges, 1.0, 0.5)
+    H = scipy.sparse.hstack([scipy.sparse.eye_array(n), X])
+    found = sx.log_evidence(0, sx.inv(sx.BlockDiag(Q, np.zeros((2, 2)))), H, y, 0.3)
+    K = blocks(pinv(Q.toarray()), 1e7 * eye(2))
+    wide = dense_observe(np.zeros(n + 2), K, H.toarray(), y, 0.3 * eye(n))[2]
+    assert_close(found, wide + np.log(2 * np.pi * 1e7), 1e-6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("second", ["many rows", "a few rows", "pins"])
+def test_a_posterior_is_a_prior(second):
+    prior, dense = (form(1.3) for form in PRIORS["icar"])
+    n, y = len(dense), normal(400)
+    wanted = dense_observe(np.zeros(n), dense, design(400, n).toarray(), y, eye(400))
+    first = sx.observe(0, prior, design(400, n), y, 1.0)
+    if second == "pins":
+        nodes = np.flatnonzero((np.arange(n) % 4 > 0) & (dense.diagonal() > 0))
+        H, rows, noise = nodes, eye(n)[nodes], 0.0
+    else:
+        H = design(400 if second == "many rows" else 5, n, seed=1)
+        rows, noise = H.toarray(), 0.5
+    arguments = *first, H, y[: len(rows)], noise
+    mean, cov = sx.observe(*arguments)
+    wanted = dense_observe(*wanted[:2], rows, y[: len(rows)], noise * eye(len(rows)))
+    found = mean, sx.variance(cov), sx.log_evidence(*arguments)
+    assert_close(found, (wanted[0], wanted[1].diagonal(), wanted[2]), 1e-8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ground", [0.3, 0])
+def test_a_sparse_design_after_a_conditional(ground):
+    (n, edges), pins, values = graphs.grid(20, 20), np.array([399, 7, 30]), normal(3)
+    Q, kept = graphs.laplacian(n, edges, 1.0, ground), np.delete(np.arange(n), pins)
+    first = sx.conditional(0, (sx.inv if ground else sx.intrinsic)(Q), pins, values)
+    H, y = design(500, n - 3), normal(500)
+    mean, cov = sx.observe(*first, H, y, 0.5)
+    loc, K, _ = dense_observe(np.zeros(n), pinv(Q.toarray()), eye(n)[pins], values, 0)
+    wanted = dense_observe(loc[kept], K[kept][:, kept], H.toarray(), y, 0.5 * eye(500))
+    found = mean, sx.variance(cov), sx.log_evidence(*first, H, y, 0.5)
+    assert_close(found, (wanted[0], wanted[1].diagonal(), wanted[2]), 1e-8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["kronecker", "kronecker sum"])
+def test_a_grid_of_graphs_with_uneven_noise(name, monkeypatch):
+    monkeypatch.setattr(sizes, "is_small_grid", lambda cells: False)
+    prior, dense = (form(1.3) for form in PRIORS[name])
+    n = len(dense)
+    y, noise, seen = normal(n), np.exp(normal(n)), np.arange(n) % 5 > 0
+    mean, cov = sx.observe(0, prior, None, y, noise, mask=seen)
+    assert "sparse Cholesky" in sx.explain(cov)
+    found = mean, sx.variance(cov), sx.log_evidence(0, prior, None, y, noise, mask=seen)
+    wanted = dense_observe(0 * y, dense, eye(n)[seen], y[seen], np.diag(noise[seen]))
+    assert_close(found, (wanted[0], wanted[1].diagonal(), wanted[2]))
+
+
+class SpaceTime:
+    """A separable field on a mesh, read at random places and times between its nodes."""
+
+    def __init__(self, steps, nodes, count):
+        rng = np.random.default_rng(0)
+        mesh = scipy.spatial.Delaunay(rng.random((nodes, 2)))
+        corners = mesh.simplices[rng.integers(mesh.nsimplex, size=count)]
+        step, late = np.divmod(rng.uniform(0, steps - 1, (count, 1)), 1)
+        shares, cols = (
+            rng.dirichlet([1, 1, 1], count),
+            step.astype(int) * nodes + corners,
+        )
+        where = np.repeat(np.arange(count), 6), np.c_[cols, cols + nodes].ravel()
+        values = np.c_[(1 - late) * shares, late * shares].ravel()
+        self.H = scipy.sparse.csr_array((values, where), (count, steps * nodes))
+        self.time, self.space = graphs.grid(steps), graphs.delaunay(nodes)
+
+    def prior(self, logs):
+        memory, stiffness = jnp.exp(logs[:2])
+        time = sx.graph_precision(self.time[1], memory, ground=1.0)
+        space = sx.graph_precision(self.space[1], stiffness, ground=0.1 * stiffness)
+        return sx.Kronecker(sx.inv(time), sx.inv(space))
+
+    def factors(self, logs):
+        memory, stiffness = np.exp(logs[:2])
+        time = graphs.laplacian(*self.time, memory, 1.0).toarray()
+        return time, stiffness * graphs.laplacian(*self.space, 1.0, 0.1).toarray()
+
+    def data(self, logs):
+        time, space = (np.linalg.cholesky(Q).T for Q in self.factors(logs))
+        white = normal(len(time), len(space), seed=1)
+        field = np.linalg.solve(time, scipy.linalg.solve_triangular(space, white.T).T)
+        return self.H @ field.ravel() + np.exp(logs[2] / 2) * normal(self.H.shape[0])
+
+    def loss(self, logs, y):
+        return -sx.log_evidence(0, self.prior(logs), self.H, y, jnp.exp(logs[2]))
+
+
+TRUTH = np.log([3.0, 0.5, 0.02])
+
+
+def test_the_gradient_of_a_small_space_time_field():
+    model = SpaceTime(5, 60, 400)
+    y = model.data(TRUTH)
+
+    def loss(logs):
+        K = np.kron(*map(np.linalg.inv, model.factors(logs)))
+        noise = np.exp(logs[2]) * eye(400)
+        return -dense_observe(np.zeros(300), K, model.H.toarray(), y, noise)[2]
+
+    slopes = np.array([slope(lambda s, e=e: loss(TRUTH + s * e), 0) for e in eye(3)])
+    value, gradient = jax.value_and_grad(model.loss)(TRUTH, y)
+    assert_close((value, gradient), (loss(TRUTH), slopes), 1e-5)
+
+
+@pytest.mark.exhaustive
+def test_a_space_time_field_of_36000_nodes_is_fitted_with_no_dense_array():
+    model = SpaceTime(12, 3000, 30_000)
+    y, step = model.data(TRUTH), jax.jit(jax.value_and_grad(model.loss))
+    assert largest_array(step, TRUTH, y) < 36_000**2 / 25
+    fit = scipy.optimize.minimize(
+        lambda logs: tuple(np.asarray(x) / 1000 for x in step(logs, y)),
+        TRUTH + np.array([-1, 1, 1]),
+        jac=True,
+        method="L-BFGS-B",
+        options={"gtol": 1e-2},
+    )
+    assert fit.success
+    np.testing.assert_allclose(fit.x, TRUTH, atol=0.15)
+
+
+@pytest.mark.exhaustive
+def test_a_large_map_is_never_dense():
+    n, edges = graphs.side_by_side(graphs.grid(100, 100), graphs.islands(3))
+    H = bym_design(normal(n, 3))
+
+    def fit(s, noise):
+        arguments = 0, bym(n, edges, s, 0.2, 3), H, np.zeros(n), noise
+        mean, cov = sx.observe(*sx.observe(*arguments), *arguments[2:])
+        risks = sx.cov_transform(H, cov)
+        return mean, sx.variance(risks), sx.log_evidence(*arguments)
+
+    assert largest_array(fit, 1.0, np.ones(n)) < n * n / 20

@@ -81,7 +81,8 @@ def factor_of(operator: "Operator", need: Need, *, subspace: bool = False) -> Fa
     if operator._stored is not None:
         bare = operator.replace()
         factor = operator._stored.restore(bare, lambda: densified(bare))
-        return factor if need.allows_jitter else without_jitter(factor)
+        fit = need.allows_jitter or operator._stored.definite
+        return factor if fit else without_jitter(factor)
     if is_diagnosing():
         # A factorisation only fails. These say why, and leave singularity to it.
         require_finite_leaves(operator)
@@ -100,7 +101,12 @@ def promise(operator: "Operator") -> "Operator":
 
 def with_factor(operator: Kind, need: Need) -> Kind:
     """The operator with a factor that the rest of this call shares."""
-    return operator.replace(_stored=Stored.for_this_call(factor_of(operator, need)))
+    return holding(operator, factor_of(operator, need), not need.allows_jitter)
+
+
+def holding(operator: Kind, factor: Factor, definite: bool = True) -> Kind:
+    """The same, for a factor that is at hand."""
+    return operator.replace(_stored=Stored.for_this_call(factor, definite))
 
 
 def dense_factor(operator: "Operator", need: Need) -> Factor:

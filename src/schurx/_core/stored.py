@@ -81,6 +81,8 @@ class Stored(Module):
     """Whether it stays accurate when it is rounded to float32, or cast back."""
     retries: frozenset[Effort] = eqx.field(static=True)
     """The attempts that may have taken over, and left no factor here."""
+    definite: bool = eqx.field(static=True, default=False)
+    """Whether it is known to have no jitter."""
 
     @classmethod
     def of(cls, factor: Factor, source: Any, portable: bool) -> "Stored | None":
@@ -98,8 +100,8 @@ class Stored(Module):
         return stored.astype(dtype) if effort.is_careful() else stored
 
     @classmethod
-    def for_this_call(cls, factor: Factor) -> "Stored":
-        return cls(factor, None, jnp.ones(()), False, frozenset())
+    def for_this_call(cls, factor: Factor, definite: bool = False) -> "Stored":
+        return cls(factor, None, jnp.ones(()), False, frozenset(), definite)
 
     def astype(self, dtype: jnp.dtype) -> "Stored | None":
         """Only a careful attempt keeps a factor of another precision."""

@@ -120,6 +120,8 @@ class Constrained(Operator):
     anchors: Rows
     stiffness: Float[Array, " k"]
     gain: Scalar
+    responses: Columns | None = None
+    """`field` times the basis and the anchors' axes, for the length of one call."""
     _on_a_subspace = True
 
     @property
@@ -137,11 +139,19 @@ class Constrained(Operator):
     def corrections(self) -> _Corrections:
         return effort.once((self,), self._find_corrections)
 
-    def _find_corrections(self) -> _Corrections:
+    def solved(self) -> "Constrained":
+        """This with its factor and its solves at hand, for the rest of this call."""
+        if self.responses is not None:
+            return self
         field, k = self.field, len(self.anchors)
         field = field.factorised() if isinstance(field, Inverse) else field
         units = self.anchors.spread(jnp.eye(k, dtype=self.dtype))
-        pushed, held = jnp.split(field.matmul(jnp.hstack([self.basis, units])), 2, 1)
+        responses = field.matmul(jnp.hstack([self.basis, units]))
+        return self.replace(field=field, responses=responses)
+
+    def _find_corrections(self) -> _Corrections:
+        solved = self.solved()
+        field, (pushed, held) = solved.field, jnp.split(solved.responses, 2, 1)  # type: ignore[arg-type]
         gram = dense.symmetrize(matmul(self.basis.T, pushed))
         constraint = CholeskyFactor.of(gram, dense.diagonal(gram), Need.SEMIDEFINITE)
         removed = constraint.whiten(pushed.T).T
@@ -161,6 +171,7 @@ class Constrained(Operator):
             field=scale(self.field, gain).promised(),
             stiffness=self.stiffness / gain,
             gain=jnp.ones_like(gain),
+            responses=None,
         )
 
     def transpose(self) -> Operator:
@@ -262,10 +273,13 @@ def _update(given: Constrained, evidence: Evidence) -> Update:
     return under_constraints(prior, update(prior.field, evidence), evidence)
 
 
-def under_constraints(prior: Constrained, inner: Update, evidence: Evidence) -> Update:
+def under_constraints(
+    prior: Constrained, inner: Update, evidence: Evidence, *, keep_factor: bool = False
+) -> Update:
     """The update of a prior with no gain, given that of its field."""
     start, field = inner.posterior()
     cov = prior.replace(field=field)
+    cov = cov.solved() if keep_factor else cov
     shift, distance = cov.corrections().move(start[:, None])
 
     def posterior() -> tuple[Vector, Operator]:

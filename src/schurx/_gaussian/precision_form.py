@@ -10,7 +10,7 @@ from .._core.algebra import Congruence, Sum, add, congruence, guarded
 from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Factor, Need, Scalar, Vector, frozen
-from .._core.general import densified, factor_of
+from .._core.general import densified, factor_of, holding
 from .._core.inverse import (
     PINNED,
     Inverse,
@@ -24,7 +24,6 @@ from .._core.operator import Operator
 from .._core.refusal import about, require
 from .._core.restriction import Masked, masked, principal, submatrix
 from .._core.rows import Rows
-from .._core.stored import Stored
 from .._numerics import dense, lu, roundoff, sizes
 from .._numerics.regularise import exceeds
 from .._numerics.roundoff import epsilon, positive_or_one
@@ -134,8 +133,7 @@ def _scaled_away(prior: Inverse) -> tuple[Inverse, Scalar | None]:
 def _holding(cov: Inverse, matrix: Operator, factor: Factor) -> Inverse:
     """With the factor of its free precision. Guards go to a gain, and keep it."""
     gain = jnp.ones((), cov.dtype) if cov.gain is None else cov.gain
-    precision = matrix.replace(_stored=Stored.for_this_call(factor))
-    return cov.replace(precision=precision, gain=gain)
+    return cov.replace(precision=holding(matrix, factor), gain=gain)
 
 
 def nudged(noise: Readings, scale: Readings) -> Readings:

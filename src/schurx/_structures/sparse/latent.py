@@ -12,8 +12,8 @@ from ..._core.algebra import Congruence, Sum, congruence, guarded
 from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Factor, Need, Scalar, Vector
-from ..._core.general import factor_of
-from ..._core.inverse import Inverse
+from ..._core.general import factor_of, holding
+from ..._core.inverse import Inverse, precision_factor
 from ..._core.operator import Operator
 from ..._core.refusal import Guard, guard_of, unless_doubtful
 from ..._core.rows import Rows
@@ -33,17 +33,6 @@ from ..._numerics.effort import Effort
 from .field import Field, as_field
 from .flatten import if_sparse, times, worthwhile
 from .operator import NotSparse, Sparse, as_sparse
-
-
-class _Assembled(Inverse):
-    """A sparse precision whose `parts` are quicker to factorise than it is."""
-
-    parts: Operator | None = None
-
-    def free_precision(self) -> Operator:
-        if self.parts is None or self.precision._stored is not None:
-            return super().free_precision()
-        return self.parts
 
 
 class Latent(NamedTuple):
@@ -88,13 +77,15 @@ class Latent(NamedTuple):
         """Its posterior holds a factor, and must not leave this call."""
         field, evidence, n = self.field, self.evidence, self.precision.shape[0]
         free = None if field.free is None else Rows(n, None, field.free)
-        prior = _Assembled(self.precision, free, None, True, field.held)
+        # The parts are quicker to factorise than the whole. Only the evidence reads it.
+        factor = precision_factor(field.held)
+        prior = Inverse(holding(self.precision, factor), free, None, True)
         read = read_combinations if evidence.rows is None else read_variables
         inner = read(prior, evidence, keep_factor=True)
         if field.count:
             springs = Rows(n, field.anchors), field.stiffness
             whole = Constrained(prior, field.basis, *springs, jnp.ones((), prior.dtype))
-            inner = under_constraints(whole, inner, evidence)
+            inner = under_constraints(whole, inner, evidence, keep_factor=True)
 
         def posterior() -> tuple[Vector, Operator]:
             shift, cov = inner.posterior()

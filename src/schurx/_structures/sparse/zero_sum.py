@@ -12,7 +12,7 @@ from ..._core import rules
 from ..._core.checked import checked
 from ..._core.dense import Dense
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector, spoiled
-from ..._core.general import clip_variance, densified, verdict, verified
+from ..._core.general import clip_variance, densified, holding, verdict, verified
 from ..._core.inputs import MatrixLike, as_square, is_operator
 from ..._core.inverse import PINNED, Inverse, off_zero, softness
 from ..._core.operator import Operator
@@ -26,7 +26,6 @@ from ..._core.refusal import (
     unless_cancelled,
 )
 from ..._core.rows import Rows
-from ..._core.stored import Stored
 from ..._gaussian.constrained import difference_of_pairs, with_null_space
 from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged
@@ -166,8 +165,7 @@ class Intrinsic(Operator):
 
     def _pairs(self, rows: Array, columns: Array) -> Vector:
         field, active = self.anchored(), Rows(self.shape[0], None, self.active)
-        stored = Stored.for_this_call(field.factor)
-        part = self.precision.masked(active).replace(_stored=stored)
+        part = holding(self.precision.masked(active), field.factor)
         own = Inverse(part, active, None, True)._pairs(rows, columns)
         share, response, label = field.share, field.response, self.components.label
         together = label[rows] == label[columns]
