@@ -9,7 +9,7 @@ import scipy.linalg
 import scipy.optimize
 import scipy.sparse
 import scipy.spatial
-from support import assert_close, dense_observe, diagonal, normal, spd
+from support import assert_close, dense_observe, diagonal, largest_array, normal, spd
 from tiers import slow
 
 import schurx as sx
@@ -283,7 +283,7 @@ def test_a_grid_of_graphs_with_uneven_noise(name, monkeypatch):
 
 
 class SpaceTime:
-    """A separable field on a mesh, read at random places and times between its nodes."""
+    """A separable field on a mesh, read at places and times between its nodes."""
 
     def __init__(self, steps, nodes, count):
         rng = np.random.default_rng(0)

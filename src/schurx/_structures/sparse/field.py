@@ -73,6 +73,11 @@ def with_few_constraints(n: int, count: int, most: int) -> None:
     at_most(n * count, 4 * most)
 
 
+def _with_a_slope_at_zero(variances: Vector) -> Vector:
+    """A variance of zero is a pin, unless a derivative passes through it."""
+    return nudged(variances, roundoff.units_of(lax.stop_gradient(variances)))
+
+
 @functools.singledispatch
 def as_field(cov: Operator, most: int) -> Field:
     """Raises `NotSparse` unless the precision has a structure or few entries."""
@@ -80,8 +85,11 @@ def as_field(cov: Operator, most: int) -> Field:
     if not (sizes.is_small(n) or isinstance(cov, Dense)) or cov._on_a_subspace:
         raise NotSparse(f"{type(cov).__name__} has no sparse precision.")
     at_most(n * n, most)
-    free = lax.stop_gradient(cov.diagonal()) != 0
-    part = masked(Dense(densified(cov), True), Rows(n, None, free))
+    matrix = densified(cov)
+    own = dense.diagonal(matrix)
+    variances = _with_a_slope_at_zero(own)
+    free = variances != 0
+    part = masked(Dense(matrix, True, variances - own), Rows(n, None, free))
     with about("covariance"):
         precision = factor_of(part, Need.DEFINITE).solve(jnp.eye(n, dtype=cov.dtype))
     return Field.of(Dense(dense.symmetrize(precision), True), free)
@@ -89,8 +97,7 @@ def as_field(cov: Operator, most: int) -> Field:
 
 @as_field.register
 def _(cov: Diagonal, most: int) -> Field:
-    own = cov.diagonal()
-    variances = nudged(own, roundoff.units_of(lax.stop_gradient(own)))
+    variances = _with_a_slope_at_zero(cov.diagonal())
     precision = 1 / jnp.where(variances == 0, 1, variances)
     return Field.of(Diagonal(precision, None, True), variances != 0)
 

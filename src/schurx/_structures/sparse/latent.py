@@ -148,7 +148,7 @@ class LatentPosterior(Rewritten):
     def factor(self, need: Need) -> Factor:
         written = self._written()
         assert written is not None
-        return factor_of(written, need, subspace=True)
+        return factor_of(written, need)
 
     def plan(self) -> str:
         model = Latent.of(self.prior, self.model)
