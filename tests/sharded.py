@@ -1,6 +1,7 @@
 """Runs sharded work on every device there is, and prints what it finds as JSON.
 
 Its arguments are `JOB,JOB,...` and, for one of several processes, `ADDRESS COUNT RANK`.
+The word `explicit` among the jobs makes the mesh's axis so.
 """
 
 import functools
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
 import schurx as sx
@@ -100,11 +101,12 @@ def join(address, count, rank):
 
 
 def main(names):
-    mesh = Mesh(jax.devices(), ["rows"])
+    kind = AxisType.Explicit if "explicit" in names else AxisType.Auto
+    mesh = Mesh(jax.devices(), ["rows"], axis_types=(kind,))
     rows = NamedSharding(mesh, PartitionSpec("rows"))
     whole = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
     report = {"devices": jax.device_count(), "processes": jax.process_count()}
-    for name in names:
+    for name in sorted(jobs(1).keys() & names):
         job, *arrays = jobs(SIZE)[name]
         placed = [
             jax.make_array_from_callback(a.shape, rows, a.__getitem__) for a in arrays
@@ -117,7 +119,7 @@ def main(names):
             "exchange": largest(" ".join(COLLECTIVE.findall(program))),
             "held": largest(program) / max(array.size for array in arrays),
         }
-    if jax.process_count() == 1:
+    if "product" in names:
         report["memory"] = product_bytes(rows) / product_bytes(None)
     print(json.dumps(report))
 

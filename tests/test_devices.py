@@ -7,11 +7,9 @@ import socket
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 import sharded
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 from support import assert_close, dense_observe
@@ -91,8 +89,9 @@ def test_two_processes(tmp_path):
             assert_right_and_sharded(report, name)
 
 
-def test_an_explicit_mesh_is_refused_with_the_remedy():
-    mesh = Mesh(jax.devices()[:1], ["rows"], axis_types=(AxisType.Explicit,))
-    X = jax.device_put(np.ones((4, 2)), NamedSharding(mesh, PartitionSpec("rows")))
-    with pytest.raises(ValueError, match="automatic"):
-        sharded.kernel(X)
+@pytest.mark.exhaustive
+def test_an_explicit_axis(tmp_path):
+    names = ["iterative", "low_rank", "batch"]
+    (report,) = launch(tmp_path, 4, [",".join(["explicit", *names])])
+    for name in names:
+        assert_right_and_sharded(report, name)

@@ -125,7 +125,7 @@ class MultivariateNormal(Distribution):
         self._ranks = len(batch), self.loc.ndim, len(_leading(self.cov))
         super().__init__(batch, (n,), validate_args=bool(validate_args))
         if validate_args is None:
-            self._validate_args = type(self)._validate_args
+            self._validate_args = Distribution._validate_args  # type: ignore[misc, has-type]
 
     @classmethod
     def infer_shapes(cls, loc: tuple = (), cov: tuple = ()) -> tuple[tuple, tuple]:

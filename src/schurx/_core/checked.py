@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Bool
 
 from .._numerics import effort, sizes
@@ -24,7 +23,9 @@ from .._numerics.batching import all_hold
 from .._numerics.deferred import Arrays
 from .._numerics.effort import Attempt, Effort
 from .._numerics.fallback import InFloat64, or_else
+from .._numerics.meshes import on_any_mesh
 from .._numerics.one_kernel import as_one_kernel
+from .._numerics.promotion import usual_promotion
 from . import provenance
 from .layout import Layout
 from .refusal import diagnose, is_diagnosing, is_traced
@@ -107,6 +108,7 @@ def _has_failed(result: Any, computed: Arrays, assumptions: list) -> Bool[Array,
     return ~all_hold([*assumptions, *sound])
 
 
+@usual_promotion()
 def _attempt(plan: _Plan, arrays: Arrays) -> tuple[Arrays, Array, _Plan]:
     """What it computes, whether it failed, and the attempt that would follow."""
     assert plan.effort is not None
@@ -143,6 +145,7 @@ def _program(plan: _Plan, shapes: tuple) -> Callable:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@usual_promotion()
 def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
     traced = _one_attempt.trace(plan, arrays)
     following = traced.out_info[2]
@@ -156,10 +159,7 @@ def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
         return jax.tree.leaves(_one_attempt(plan, list(arrays)))
 
     def attempt(arrays: Arrays) -> tuple[Arrays, Array]:
-        if not plan.call.shortcuts:
-            # Inlined, the verdict is seen not to depend on a linear argument.
-            *computed, failed = jaxpr_as_fun(traced.jaxpr)(*arrays)
-        elif sizes.is_tiny(side) and plan.effort is Effort.QUICK:
+        if plan.call.shortcuts and sizes.is_tiny(side) and plan.effort is Effort.QUICK:
             types = traced.jaxpr.out_avals
             *computed, failed = as_one_kernel(plainly, arrays, types, matrices, side)
         else:
@@ -204,9 +204,11 @@ def checked(function: Callable[P, T], *, shortcuts: bool = True) -> Callable[P, 
         flags = list(map(eqx.is_array, leaves))
         arrays = list(itertools.compress(leaves, flags))
         rest = tuple(None if flag else x for x, flag in zip(leaves, flags, strict=True))
-        run = _all_attempts if is_traced(arrays) else _attempts_in_turn
+        traced = is_traced(arrays)
+        run = _all_attempts if traced else _attempts_in_turn
         call = _Call(function, structure, rest, provenance.untouched(arrays), shortcuts)
-        computed, following = run(_Plan(call, Effort.QUICK, hasty=shortcuts), arrays)
+        plan = _Plan(call, Effort.QUICK, hasty=shortcuts)
+        computed, following = on_any_mesh(functools.partial(run, plan), arrays, traced)
         assert following.layout is not None
         return following.layout.result(computed, arrays)
 

@@ -16,11 +16,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics import effort, sizes
 from .._numerics.batching import map_chunks, proven_or
+from .._numerics.linear import linear
 from . import general, rules
 from .checked import checked
 from .factor import Columns, Factor, Need, Scalar, Vector
 from .module import Module, pytree_method
-from .refusal import Guard, guard_of, refuse_large_dense
+from .refusal import Guard, guard_of, is_traced, refuse_large_dense
 from .rows import Rows
 from .stored import Stored
 
@@ -371,8 +372,7 @@ class Operator(Module, lx.AbstractLinearOperator):
             )
         dtype = jnp.result_type(self.dtype, vector)
         operator = self if dtype == self.dtype else self.astype(dtype)
-        (product,), _ = _product(operator, vector.astype(dtype))
-        return product
+        return as_linear_map(_product, operator, vector.astype(dtype))
 
     def in_structure(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape[1:], self.dtype)
@@ -400,15 +400,28 @@ class Wrapper(Operator):
 
 
 @functools.partial(checked, shortcuts=False)
-def _product(operator: Operator, vector: Vector) -> tuple[list[Array], Guard]:
+def _guarded_product(operator: Operator, vector: Vector) -> tuple[list[Array], Guard]:
+    """NaN calls for a better method if there is one, unless it came from the vector."""
     product = operator.matmul(vector[:, None])[:, 0]
     if not effort.requested():
         return [product], jnp.ones(())
-    # The verdict must not read the vector, or the product could not be transposed.
-    # Transposed, the `where` stops the NaN of an attempt that another will replace.
-    valid = guard_of(operator.matmul(jnp.ones((len(vector), 1), vector.dtype)))
-    vector = jnp.where(jnp.isnan(valid), 0, vector)
-    return [operator.matmul(vector[:, None])[:, 0]], valid
+    return [product], jnp.where(jnp.all(jnp.isfinite(vector)), guard_of(product), 1)
+
+
+def _product(operator: Operator, vector: Vector) -> Vector:
+    return _guarded_product(operator, vector)[0][0]
+
+
+def as_linear_map(function: Callable, operator: Operator, x: Array) -> Array:
+    """`function(operator, x)`, whose transpose is the same of the transpose."""
+    if effort.current() is not None or not is_traced(x):
+        return function(operator, x)
+
+    def transposed(operator: Operator, x: Array) -> Array:
+        other = operator if operator._stored else operator.transpose()
+        return as_linear_map(function, other, x)
+
+    return linear(function, transposed, operator, x)
 
 
 def _tridiagonal(operator: Operator) -> tuple[Array, Array, Array]:

@@ -28,6 +28,7 @@ from .._core.refusal import Guard, guard_of, is_traced, require, require_finite
 from .._core.rows import Rows
 from .._numerics import deferred, roundoff, sizes
 from .._numerics.deferred import Arrays, moving, put
+from .._numerics.promotion import custom_jvp
 from .evidence import LOG_2PI, Evidence, Readings
 from .laplace_likelihood import Expansion, Likelihood
 from .laplace_search import NO_MODE, find_mode, times
@@ -211,7 +212,7 @@ def _at_the_mode(at: Readings, problem: _Problem, room: int) -> _Approximation:
         return followed(*primals), linearised(primals, tangents[1])[1]
 
     # Only a higher derivative sees that `followed` moves.
-    results, followed = jax.custom_jvp(approximate), jax.custom_jvp(lambda at, _: at)
+    results, followed = custom_jvp(approximate), custom_jvp(lambda at, _: at)
     results.defjvp(results_jvp, symbolic_zeros=True)
     followed.defjvp(followed_jvp, symbolic_zeros=True)
     found, others = results(at, leaves)

@@ -25,7 +25,7 @@ from .._core.inputs import (
     real_array,
 )
 from .._core.inverse import Inverse, invert
-from .._core.operator import Operator, diagonal_of
+from .._core.operator import Operator, as_linear_map, diagonal_of
 from .._core.refusal import PRECISION, Guard, about, guard_of, is_traced, require_finite
 from .._core.restriction import masked
 from .._core.rows import Rows
@@ -46,7 +46,7 @@ def solve(A: MatrixLike, b: VectorLike) -> Float[Array, "n *k"]:
     operator, rhs = as_square(A, "A", dtype), as_array(b, "b", dtype)
     n = operator.shape[0]
     expect_shape(rhs.shape, (n, None) if rhs.ndim > 1 else (n,), "b")
-    return _solve(operator, rhs)
+    return as_linear_map(_solve, operator, rhs)
 
 
 @checked

@@ -13,9 +13,9 @@ import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from .promotion import custom_vmap
 from .sharding import on_each_device
 
 T = TypeVar("T")

@@ -3,13 +3,13 @@
 `lower` is the frozen Cholesky factor of the capacitance `I + Uᵀ D⁻¹ U`.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from . import cholesky, dense
 from .lapack import Square
+from .promotion import custom_jvp
 
 Vector = Float[Array, " n"]
 Columns = Float[Array, "n k"]
@@ -31,7 +31,7 @@ def split(d: Vector, U: Columns, lower: Square, rhs: Columns) -> tuple[Columns, 
     return (rhs - dense.matmul(U, c)) / d[:, None], c
 
 
-@jax.custom_jvp
+@custom_jvp
 def inv_quad(d: Vector, U: Columns, lower: Square, rhs: Columns) -> Float[Array, " k"]:
     """`diag(rhsᵀ A⁻¹ rhs)`, as a sum of squares that is stationary in c."""
     x, c = split(d, U, lower, rhs)
@@ -45,7 +45,7 @@ def _inv_quad_jvp(primals: tuple, tangents: tuple) -> tuple:
     return inv_quad(*primals), jnp.sum(x * change, axis=0)
 
 
-@jax.custom_jvp
+@custom_jvp
 def logdet(d: Vector, U: Columns, lower: Square) -> Float[Array, ""]:
     """That of the capacitance."""
     return 2 * jnp.sum(jnp.log(dense.diagonal(lower)))

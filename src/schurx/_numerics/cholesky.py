@@ -4,13 +4,13 @@ The factor is computed once, frozen. Each rule below takes the live matrix besid
 and is written in terms of the others, so derivatives of every order are right.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from . import dense
 from .lapack import Square
+from .promotion import custom_jvp
 from .regularise import exceeds
 from .roundoff import leeway, noise_floor, units_of
 
@@ -42,7 +42,7 @@ def is_above(matrix: Square, slack: Float[Array, " n"]) -> Bool[Array, ""]:
     return jnp.all(dense.diagonal(dense.cholesky(shifted)) > 0)
 
 
-@jax.custom_jvp
+@custom_jvp
 def factor(matrix: Square, lower: Square) -> Square:
     """The frozen factor `lower` as a function of `matrix`."""
     return lower
@@ -54,7 +54,7 @@ def _factor_jvp(primals: tuple, tangents: tuple) -> tuple:
     return lower, dense.cholesky_tangent(lower, tangents[0])
 
 
-@jax.custom_jvp
+@custom_jvp
 def colored(
     matrix: Square, lower: Square, white: Float[Array, "n k"]
 ) -> Float[Array, "n k"]:
@@ -88,7 +88,7 @@ def solve(
     )
 
 
-@jax.custom_jvp
+@custom_jvp
 def inverse(matrix: Square, lower: Square) -> Square:
     return dense.invert_cholesky(lower)
 
@@ -100,7 +100,7 @@ def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple:
     return value, -dense.matmul(value, dense.matmul(change, value))
 
 
-@jax.custom_jvp
+@custom_jvp
 def inverse_diagonal(matrix: Square, lower: Square) -> Float[Array, " n"]:
     return dense.inverse_diagonal(lower)
 
@@ -112,7 +112,7 @@ def _inverse_diagonal_jvp(primals: tuple, tangents: tuple) -> tuple:
     return dense.diagonal(whole), slope
 
 
-@jax.custom_jvp
+@custom_jvp
 def logdet(matrix: Square, lower: Square) -> Float[Array, ""]:
     return 2 * dense.column_sums(jnp.log(dense.diagonal(lower)))
 
@@ -122,7 +122,7 @@ def _logdet_jvp(primals: tuple, tangents: tuple) -> tuple:
     return logdet(*primals), jnp.sum(inverse(*primals) * tangents[0])
 
 
-@jax.custom_jvp
+@custom_jvp
 def inv_quad(
     matrix: Square, lower: Square, rhs: Float[Array, "n k"]
 ) -> Float[Array, " k"]:
@@ -138,7 +138,7 @@ def _inv_quad_jvp(primals: tuple, tangents: tuple) -> tuple:
     return inv_quad(*primals), dense.column_sums(change)
 
 
-@jax.custom_jvp
+@custom_jvp
 def with_symmetric_tangent(matrix: Square) -> Square:
     """The same matrix. Its gradient is symmetric, whichever triangle was read."""
     return matrix

@@ -17,6 +17,8 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
+from .promotion import usual_promotion
+
 Arrays = Sequence[Array]
 Function = Callable[[Arrays], Arrays]
 
@@ -129,12 +131,15 @@ def _lower(
         return lower_plainly(run, context, operands)
 
 
+@usual_promotion()
 def lower_plainly(function: Callable, context: Any, operands: Sequence[Any]) -> Any:
-    """Under `shard_map`, it no longer matters which arrays vary by device."""
+    """By now it no longer matters how the types say that arrays lie on a mesh."""
 
     def plain(types: Sequence[Any]) -> list[Any]:
         return [
-            jax.core.ShapedArray(x.shape, x.dtype) if x.sharding.mesh.manual_axes else x
+            x
+            if x.sharding.mesh.are_all_axes_auto
+            else jax.core.ShapedArray(x.shape, x.dtype)
             for x in types
         ]
 
@@ -206,6 +211,7 @@ def _transpose(
     return [None, *put([None] * count, linear, results), *usual]
 
 
+@usual_promotion()
 def _batch(
     operands: Arrays, axes: Sequence, *, function: Function, manner: Manner, count: int
 ) -> tuple:

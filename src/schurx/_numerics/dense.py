@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from . import effort, lapack, loops, tiles
 from .lapack import Square
 from .loops import total
+from .promotion import custom_jvp
 from .roundoff import full_precision
 
 SMALL = 8
@@ -94,7 +95,7 @@ def cholesky(a: Square) -> Square:
     return jnp.concatenate(columns, axis=1) if n else a
 
 
-@jax.custom_jvp
+@custom_jvp
 def _cholesky_by_lapack(a: Square) -> Square:
     n = len(a)
     if loops.in_one_kernel.value:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool
 
 from .batching import in_turn
 from .deferred import Arrays, Batch, Function, Manner, at, deferred, moving, put
+from .promotion import custom_jvp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +97,7 @@ def or_else(
         stopped = _unless(failed, at(tangents, places))
         return shield(*arrays), put(tangents, places, stopped)
 
-    function, shield = jax.custom_jvp(run), jax.custom_jvp(lambda *arrays: [*arrays])
+    function, shield = custom_jvp(run), custom_jvp(lambda *arrays: [*arrays])
     function.defjvp(run_jvp, symbolic_zeros=True)
     shield.defjvp(shield_jvp, symbolic_zeros=True)
     return function(*arrays)

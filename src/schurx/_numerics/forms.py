@@ -21,6 +21,7 @@ from jaxtyping import Array
 
 from .batching import in_turn
 from .deferred import lower_plainly
+from .promotion import usual_promotion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,7 @@ def _parts(operands: Sequence, structure: Any, opened: int) -> tuple[Any, Any, l
     return jax.tree.unflatten(structure, operands[:count]), point, slots
 
 
+@usual_promotion()
 def _compute(*operands: Array, form: Form, structure: Any, opened: int) -> Array:
     constants, point, slots = _parts(operands, structure, opened)
     m = len(form.by_vector)

@@ -11,11 +11,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int
 
 from . import lanes, loops
 from .batching import in_slices, in_turn
+from .promotion import custom_vmap
 
 Square = Float[Array, "n n"]
 

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from . import dense, lapack
 from .lapack import Square
+from .promotion import custom_jvp
 
 
 class Factors(NamedTuple):
@@ -46,7 +46,7 @@ def inverse(matrix: Square, frozen: Factors) -> Square:
     return solve(matrix, frozen, jnp.eye(len(matrix), dtype=matrix.dtype))
 
 
-@jax.custom_jvp
+@custom_jvp
 def logdet(matrix: Square, frozen: Factors) -> Float[Array, ""]:
     """`log |det matrix|`."""
     return jnp.sum(jnp.log(jnp.abs(dense.diagonal(frozen.upper))))

@@ -1,12 +1,12 @@
 """The rotation that makes a square matrix symmetric and semidefinite."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from . import lapack
 from .dense import matmul
 from .lapack import Square
+from .promotion import custom_jvp
 from .roundoff import arithmetic_epsilon
 
 
@@ -15,7 +15,7 @@ def symmetric_root(root: Square) -> Square:
     return matmul(root, _rotation(root, lapack.svd(root)).T)
 
 
-@jax.custom_jvp
+@custom_jvp
 def _rotation(matrix: Square, frozen: tuple) -> Square:
     """The orthogonal Q of the polar decomposition `matrix = S Q`."""
     left, _, right = frozen

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from . import effort
+from .promotion import custom_jvp
 
 
 def epsilon(dtype: DTypeLike) -> float:
@@ -146,7 +147,7 @@ def nudge(values: Array) -> Float[Array, ""]:
     )
 
 
-@jax.custom_jvp
+@custom_jvp
 def _order_of_derivative(values: Array) -> Float[Array, ""]:
     return jnp.zeros((), values.dtype)
 

@@ -18,14 +18,6 @@ def device_count(*arrays: Array) -> int:
     return max(counts, default=1)
 
 
-def refuse_explicit_mesh(array: Array, name: str) -> None:
-    if any(jax.typeof(array).sharding.spec):
-        raise ValueError(
-            f"`{name}` is sharded over an explicit axis, as `jax.make_mesh` gives, "
-            'but needs an automatic one: use `Mesh(jax.devices(), ["rows"])`.'
-        )
-
-
 def replicated(array: Array) -> Array:
     """A whole copy on each device."""
     if device_count(array) == 1:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from ..._numerics import dense
 from ..._numerics.dense import stacked_matmul as times
 from ..._numerics.long_scan import long_scan
+from ..._numerics.promotion import custom_jvp
 
 Blocks = Float[Array, "T d d"]
 Series = Float[Array, "T d k"]
@@ -135,7 +136,7 @@ def sandwich(
     return jnp.sum(terms, axis=1)
 
 
-@jax.custom_jvp
+@custom_jvp
 def live_factor(chain: Chain, whiteners: Blocks) -> Blocks:
     """The frozen `whiteners` as a function of `chain`."""
     return whiteners
@@ -152,7 +153,7 @@ def inverse_trace(chain: Chain, whiteners: Blocks, other: Chain) -> Float[Array,
     return jnp.sum(inverse.diagonal * other.diagonal + 2 * inverse.below * other.below)
 
 
-@jax.custom_jvp
+@custom_jvp
 def logdet(chain: Chain, whiteners: Blocks) -> Float[Array, ""]:
     return -2 * jnp.sum(jnp.log(diagonal(whiteners)))
 

@@ -20,7 +20,6 @@ from ..._core.operator import Operator
 from ..._core.refusal import Guard, require, require_finite
 from ..._core.rows import Rows
 from ..._numerics.roundoff import asymmetry_leeway
-from ..._numerics.sharding import refuse_explicit_mesh
 from .program import KernelProgram, trace_kernel
 from .tiles import Kernel, kernel_matrix, kernel_product, symmetric_kernel_product
 
@@ -73,7 +72,6 @@ class KernelOperator(Operator):
         expect_shape(rows.value.shape, (None, *point.shape), "X")
         columns = None if Z is None else _as_points(Z, "Z", dtype, (None, *point.shape))
         self.X, self.Z = rows.value, None if columns is None else columns.value
-        refuse_explicit_mesh(self.X, "X")
         self.program, self.parameters, value = trace_kernel(kernel, point, point)
         if value.size != 1 or jnp.issubdtype(value.dtype, jnp.complexfloating):
             raise ValueError(

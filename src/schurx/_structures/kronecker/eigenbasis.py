@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 
 from ..._numerics import dense, lapack
 from ..._numerics.loops import total
+from ..._numerics.promotion import custom_jvp
 from ..._numerics.roundoff import (
     arithmetic_epsilon,
     epsilon,
@@ -207,7 +208,7 @@ def _sum_over_grid(X: Float[Array, "*grid k"]) -> Float[Array, " k"]:
     return jnp.sum(X, tuple(range(X.ndim - 1)))
 
 
-@jax.custom_jvp
+@custom_jvp
 def inv_quad(
     terms: Terms, basis: Eigenbasis, B: Float[Array, "*grid k"]
 ) -> Float[Array, " k"]:

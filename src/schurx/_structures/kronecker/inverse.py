@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._numerics.loops import total
+from ..._numerics.promotion import custom_jvp
 from ..._numerics.roundoff import full_precision, is_differentiated
 from .eigenbasis import (
     Eigenbasis,
@@ -29,7 +30,7 @@ from .eigenbasis import (
 )
 
 
-@jax.custom_jvp
+@custom_jvp
 def inverse_diagonal(
     basis: Eigenbasis, terms: Terms, left: Term, right: Term
 ) -> Float[Array, "*out"]:
@@ -137,7 +138,7 @@ def _frozen_trace(basis: Eigenbasis, other: Term) -> Float[Array, ""]:
     return jnp.sum(outer(map(jnp.diagonal, _in_basis(other, basis))) / basis.spectrum)
 
 
-@jax.custom_jvp
+@custom_jvp
 def inverse_trace(basis: Eigenbasis, terms: Terms, other: Term) -> Float[Array, ""]:
     """`tr(M⁻¹ ⊗other)`. Its first derivative costs no more than its value."""
     return _frozen_trace(basis, other)

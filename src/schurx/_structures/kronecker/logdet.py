@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._numerics.loops import total
+from ..._numerics.promotion import custom_jvp
 from .eigenbasis import (
     Eigenbasis,
     Terms,
@@ -19,7 +20,7 @@ from .eigenbasis import (
 )
 
 
-@jax.custom_jvp
+@custom_jvp
 def logdet(terms: Terms, basis: Eigenbasis) -> Float[Array, ""]:
     """`log det M`, with first and second derivatives. A third raises."""
     return jnp.sum(jnp.log(basis.spectrum)) + basis.log_volume
@@ -33,7 +34,7 @@ def _logdet_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return logdet(*primals), total(jax.tree.leaves(slopes))
 
 
-@jax.custom_jvp
+@custom_jvp
 def _logdet_gradient(terms: Terms, basis: Eigenbasis) -> Terms:
     def from_values(values: Terms) -> Array:
         return jnp.sum(jnp.log(basis._replace(values=values).spectrum))
@@ -71,7 +72,7 @@ def _logdet_expansion(change: Terms, basis: Eigenbasis) -> Float[Array, ""]:
     return jnp.sum(weights * (2 * linear[..., None] - matmul(squares, weights) / 2))
 
 
-@jax.custom_jvp
+@custom_jvp
 def _last_order(terms: Terms) -> Terms:
     return terms
 

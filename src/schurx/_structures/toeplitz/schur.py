@@ -16,6 +16,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 from scipy.fft import next_fast_len
 
+from ..._numerics.promotion import custom_jvp
 from ..._numerics.refinement import refined_solve
 from ..._numerics.roundoff import safe_sqrt
 
@@ -193,7 +194,7 @@ def inverse_traces(
     return (2 * (sums[0] - sums[1])).at[0].multiply(0.5)
 
 
-@jax.custom_jvp
+@custom_jvp
 def logdet(column: Float[Array, " n"], elimination: Elimination) -> Float[Array, ""]:
     """`log det T`, with derivatives of any order in `n log n`."""
     return elimination.logdet

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from ...._numerics import lapack, roundoff
 from ...._numerics.forms import Form
+from ...._numerics.promotion import custom_jvp
 from ..indexing import add_at, take
 from . import sweeps
 from .plan import Plan
@@ -60,7 +61,7 @@ class Frozen(NamedTuple):
         return _logdet(self, values)
 
 
-@jax.custom_jvp
+@custom_jvp
 def _logdet(frozen: Frozen, values: Values) -> Float[Array, ""]:
     return 2 * jnp.sum(jnp.log(frozen.pivots()))
 
@@ -71,7 +72,7 @@ def _logdet_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _logdet(frozen, values), jnp.sum(frozen.inverse(values) * tangents[1])
 
 
-@jax.custom_jvp
+@custom_jvp
 def _live(frozen: Frozen, values: Values) -> Store:
     """The store as a function of `values`. Only a derivative factorises again."""
     return frozen.store

@@ -1,0 +1,81 @@
+"""A linear map that `jax.linear_transpose` can take, though its checks read its input."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+from .deferred import at, moving, put
+
+Map = Callable[[Any, Array], Array]
+
+
+def linear(apply: Map, transposed: Map, matrix: Any, x: Array) -> Array:
+    """`apply(matrix, x)`. Only a transposition calls `transposed`."""
+    arrays, rest = eqx.partition(matrix, eqx.is_array)
+    leaves, structure = jax.tree.flatten(arrays)
+    traced = jax.make_jaxpr(functools.partial(apply, matrix))(x)
+    count = len(traced.consts)
+
+    def forward(*operands: Array) -> Array:
+        program = ClosedJaxpr(traced.jaxpr, operands[:count])
+        return jaxpr_as_fun(program)(operands[-1])[0]
+
+    def backward(*operands: Array) -> Array:
+        arrays = jax.tree.unflatten(structure, operands[count:-1])
+        return transposed(eqx.combine(arrays, rest), operands[-1])
+
+    return _linear_p.bind(
+        *traced.consts, *leaves, x, forward=forward, backward=backward
+    )
+
+
+def _jvp(
+    primals: Sequence, tangents: Sequence, *, forward: Callable, **_: Any
+) -> tuple:
+    places = moving(tangents)
+    return jax.jvp(
+        lambda *some: forward(*put(primals, places, some)),
+        at(primals, places),
+        at(tangents, places),
+    )
+
+
+def _transpose(cotangent: Any, *operands: Any, backward: Callable, **_: Any) -> list:
+    *known, _ = operands
+    return [*[None] * len(known), backward(*known, ad.instantiate_zeros(cotangent))]
+
+
+def _batch(
+    operands: Sequence, axes: Sequence, *, forward: Callable, backward: Callable
+) -> tuple:
+    *known, axis = axes
+
+    def pull_back(*operands: Array) -> Array:
+        pulled = jax.vmap(backward, (*known, 0), axis or 0)(*operands)
+        return pulled.sum(0) if axis is None else pulled
+
+    push = jax.vmap(forward, tuple(axes))
+    return _linear_p.bind(*operands, forward=push, backward=pull_back), 0
+
+
+def _forward(*operands: Array, forward: Callable, **_: Any) -> Array:
+    return forward(*operands)
+
+
+def _type(*types: Any, forward: Callable, **_: Any) -> Any:
+    return jax.make_jaxpr(forward)(*types).out_avals[0]
+
+
+_linear_p = Primitive("schurx_linear")
+_linear_p.def_impl(_forward)
+_linear_p.def_abstract_eval(_type)
+mlir.register_lowering(_linear_p, mlir.lower_fun(_forward, multiple_results=False))
+ad.primitive_jvps[_linear_p] = _jvp
+ad.primitive_transposes[_linear_p] = _transpose
+batching.primitive_batchers[_linear_p] = _batch

@@ -1,0 +1,129 @@
+"""Every structure under JAX's stricter settings and on meshes, against dense NumPy."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from structures import STRUCTURES
+from support import assert_close, dense_observe, normal, spd
+from tiers import sampled
+
+import schurx as sx
+from schurx._core.inputs import as_square
+
+pytestmark = pytest.mark.usefixtures("sparse_solver")
+SCALES = np.array([1.0, 1.1])
+
+
+def strictly(function, *args):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        return jax.jit(jax.vmap(function))(*args)
+
+
+def without_leaks(function, *args):
+    with jax.checking_leaks():
+        return jax.jit(jax.vmap(function))(*args)
+
+
+def in_shard_map(function, *args):
+    mesh = Mesh(jax.devices()[:1], ["batch"])
+    specs = {"in_specs": P("batch"), "out_specs": P("batch")}
+    return jax.jit(jax.shard_map(jax.vmap(function), mesh=mesh, **specs))(*args)
+
+
+def with_explicit_axes(function, *args):
+    mesh = jax.make_mesh((1,), ("batch",))
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(args, NamedSharding(mesh, P("batch")))
+        return jax.jit(jax.vmap(function))(*placed)
+
+
+MODES = {
+    f.__name__: f for f in (strictly, without_leaks, in_shard_map, with_explicit_axes)
+}
+NAMES = [name for name, each in STRUCTURES.items() if "solve" in each.operations]
+
+
+def is_quick(name, mode):
+    return name == "diagonal"
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), sampled([*itertools.product(STRUCTURES, MODES)], 4, is_quick)
+)
+def test_an_update_and_its_gradient(name, mode):
+    build, matrix, _ = STRUCTURES[name]
+    n = len(matrix(1.0))
+    seen = np.arange(0, n, 2)
+    ys = normal(2, len(seen))
+
+    def ours(t, y):
+        mean, cov = sx.observe(0, build(t), seen, y, 0.5)
+        return (
+            mean.sum()
+            + sx.variance(cov).sum()
+            + sx.log_evidence(0, build(t), seen, y, 0.5)
+        )
+
+    def dense(t, y):
+        model = np.zeros(n), matrix(t), np.eye(n)[seen], y, 0.5 * np.eye(len(seen))
+        mean, cov, evidence = dense_observe(*model)
+        return mean.sum() + np.trace(cov) + evidence
+
+    values, slopes = MODES[mode](jax.value_and_grad(ours), SCALES, ys)
+    at = [
+        [dense(t + h, y) for t, y in zip(SCALES, ys, strict=True)]
+        for h in (-1e-5, 0, 1e-5)
+    ]
+    assert_close((values, slopes), (at[1], np.subtract(at[2], at[0]) / 2e-5), 1e-6)
+
+
+@pytest.mark.parametrize("name", sampled([(name,) for name in NAMES], 1))
+def test_solves_and_products_can_be_transposed(name):
+    build, matrix, _ = STRUCTURES[name]
+    A, K = as_square(build(jnp.ones(())), "A"), matrix(1.0)
+    y = normal(len(K))
+    for function, expected in [
+        (lambda b: sx.solve(A, b), np.linalg.solve(K, y)),
+        (A.mv, K @ y),
+    ]:
+        assert_close(jax.linear_transpose(function, y)(y)[0], expected, 1e-8)
+
+
+def test_a_batch_of_unsymmetric_solves_is_transposed_and_differentiated():
+    matrices, b = normal(2, 3, 3), normal(3)
+
+    def pulled(matrices):
+        def solves(b):
+            return jax.vmap(sx.solve, (0, None))(matrices, b)
+
+        return jax.linear_transpose(solves, b)(jnp.ones((2, 3)))[0]
+
+    def dense(matrices):
+        return jnp.linalg.inv(matrices).sum((0, 1))
+
+    assert_close(pulled(matrices), dense(matrices))
+    assert_close(jax.jacfwd(pulled)(matrices), jax.jacfwd(dense)(matrices))
+
+
+def test_a_lazy_root_can_be_transposed():
+    n = 80
+    Q = sx.graph_precision(np.c_[: n - 1, 1:n], ground=1.0)
+    R, y = sx.root(sx.inv(Q)), normal(n)
+    assert_close(
+        R @ jax.linear_transpose(R.mv, y)(y)[0], np.linalg.solve(Q.as_matrix(), y)
+    )
+
+
+def test_concrete_rows_on_an_explicit_axis_stay_there():
+    rows = NamedSharding(jax.make_mesh((1,), ("rows",)), P("rows"))
+    K, y = spd(4), normal(4)
+    x = sx.solve(K, jax.device_put(y, rows))
+    assert_close(x, np.linalg.solve(K, y))
+    assert x.sharding == rows
+    with pytest.raises(ValueError, match="singular"):
+        sx.solve(0 * K, jax.device_put(y, rows))
