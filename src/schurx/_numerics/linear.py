@@ -1,4 +1,4 @@
-"""A linear map that `jax.linear_transpose` can take, though its checks read its input."""
+"""A linear map that `jax.linear_transpose` takes, though its checks read its input."""
 
 import functools
 from collections.abc import Callable, Sequence
