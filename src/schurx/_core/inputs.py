@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from .arrays import on_host, plain_array, real_array
 from .general import promise
 from .operator import Operator
 from .refusal import Guard, is_traced, require
@@ -49,39 +50,8 @@ def _own_dtype(value: Any) -> np.dtype | None:
     if isinstance(value, lx.AbstractLinearOperator) and not isinstance(value, Operator):
         return jnp.result_type(*jax.tree.leaves(value.out_structure()))
     if hasattr(value, "__array__") and not isinstance(value, Operator):
-        return np.asarray(value).dtype
+        return on_host(value).dtype
     return getattr(value, "dtype", None)
-
-
-def _with_nan_for_masked(value: Any) -> Any:
-    if not np.ma.isMaskedArray(value) or not np.ma.is_masked(value):
-        return value
-    return np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
-
-
-def _plain_array(value: Any, name: str) -> Array | np.ndarray:
-    """NumPy unless it is traced, so that concrete values stay concrete under `jit`."""
-    if isinstance(value, jax.Array):
-        return value
-    try:
-        value = jax.tree.map(_with_nan_for_masked, value)
-        return jnp.asarray(value) if is_traced(value) else np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"`{name}` is not a regular array: {error}") from error
-
-
-def real_array(value: Any, name: str) -> Array | np.ndarray:
-    """Real numbers of any shape, left on the host if they were there."""
-    array = _plain_array(value, name)
-    if array.dtype.kind not in "bfiu" and not any(
-        jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)
-    ):
-        raise TypeError(
-            f"`{name}` is a {type(value).__name__} of dtype {array.dtype}, but it "
-            "needs to hold real numbers. Mark gaps with NaN, not None, and convert "
-            "pandas columns with `.astype(float)`."
-        )
-    return array
 
 
 def as_array(
@@ -267,7 +237,7 @@ def batch_of(loc: Precise, data: Precise, name: str) -> tuple[int, ...]:
 def as_mask(value: Any, name: str, n: int) -> Rows:
     if value is None:
         return Rows(n)
-    array = _plain_array(value, name)
+    array = plain_array(value, name)
     if array.dtype != bool:
         raise TypeError(f"`{name}` has dtype {array.dtype}, but it must be boolean.")
     expect_shape(array.shape, (n,), name)
@@ -278,7 +248,7 @@ def as_rows(value: Any, name: str, n: int, *, repeats: bool) -> tuple[Rows, Guar
     """Indices, a slice or a concrete mask, and a guard against bad traced indices."""
     if isinstance(value, slice):
         value = np.arange(*value.indices(n))
-    index = _plain_array(value, name)
+    index = plain_array(value, name)
     if index.dtype == bool:
         if is_traced(index):
             raise TypeError(

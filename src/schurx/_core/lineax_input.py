@@ -47,7 +47,7 @@ def _matrix(value: lx.MatrixLinearOperator, name: str, dtype: np.dtype) -> Opera
 def _with_tags(value: Any, name: str, dtype: np.dtype) -> Operator:
     operator = _by_products(value, name, dtype)
     if lx.diagonal_tag in value.tags:
-        operator = Diagonal(as_array(lx.diagonal(value), name, dtype))
+        operator = Diagonal(as_array(lx.diagonal(value).ravel(), name, dtype))
     elif isinstance(value, lx.TaggedLinearOperator):
         operator = convert(value.operator, name, dtype)
     elif isinstance(value, lx.PyTreeLinearOperator):
@@ -61,7 +61,7 @@ def _with_tags(value: Any, name: str, dtype: np.dtype) -> Operator:
 def _diagonal(value: lx.DiagonalLinearOperator, name: str, dtype: np.dtype) -> Operator:
     if not isinstance(value.diagonal, jax.Array):
         _by_products(value, name, dtype)
-    return Diagonal(as_array(value.diagonal, name, dtype, (None,)))
+    return Diagonal(as_array(jnp.atleast_1d(value.diagonal), name, dtype, (None,)))
 
 
 @convert.register(lx.IdentityLinearOperator)

@@ -18,6 +18,7 @@ from .._numerics import effort, sizes
 from .._numerics.batching import map_chunks, proven_or
 from .._numerics.linear import linear
 from . import general, rules
+from .arrays import real_array
 from .checked import checked
 from .factor import Columns, Factor, Need, Scalar, Vector
 from .module import Module, pytree_method
@@ -319,13 +320,13 @@ class Operator(Module, lx.AbstractLinearOperator):
                 f"{self.shape}. For a variance on the diagonal, use `add_noise`."
             )
         self.refuse_batch("This")
-        return rules.sums(self, jnp.asarray(other))
+        return rules.sums(self, jnp.asarray(real_array(other, "other")))
 
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> "Operator":
         lazy = isinstance(other, lx.AbstractLinearOperator)
-        return self + -(other if lazy else jnp.asarray(other))
+        return self + -(other if lazy else jnp.asarray(real_array(other, "other")))
 
     def __rsub__(self, other: Any) -> "Operator":
         return -self + other
@@ -342,13 +343,13 @@ class Operator(Module, lx.AbstractLinearOperator):
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, lx.AbstractLinearOperator):
             return rules.conversions(super().__matmul__(other), None)
-        columns = jnp.asarray(other)
+        columns = jnp.asarray(real_array(other, "other"))
         return (
             jax.vmap(self.mv, 1, 1)(columns) if columns.ndim == 2 else self.mv(columns)
         )
 
     def __rmatmul__(self, other: Any) -> Array:
-        return (self.T @ jnp.asarray(other).T).T
+        return (self.T @ jnp.asarray(real_array(other, "other")).T).T
 
     def __repr__(self) -> str:
         rows, columns = self.shape
@@ -364,7 +365,7 @@ class Operator(Module, lx.AbstractLinearOperator):
     def mv(self, vector: Vector) -> Float[Array, " m"]:
         """The product with a vector."""
         self.refuse_batch("This")
-        vector = jnp.asarray(vector)
+        vector = jnp.asarray(real_array(vector, "vector"))
         if vector.shape != self.shape[1:]:
             raise ValueError(
                 f"`vector` has shape {vector.shape}, but an operator of shape "

@@ -30,7 +30,11 @@ class StructuredSolver(lx.AbstractLinearSolver):
     def compute(
         self, state: Operator, vector: Vector, options: dict
     ) -> tuple[Vector, lx.RESULTS, dict[str, Any]]:
-        return solve(state, vector), lx.RESULTS.successful, {}
+        return (
+            solve(state, vector.ravel()).reshape(vector.shape),
+            lx.RESULTS.successful,
+            {},
+        )
 
     def transpose(self, state: Operator, options: dict) -> tuple[Operator, dict]:
         return state if state._stored else state.transpose(), options

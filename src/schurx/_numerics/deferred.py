@@ -7,16 +7,18 @@ compiled in the same `Manner` as it is, and keep no residuals but its arguments.
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
+from .programs import opened
 from .promotion import usual_promotion
 
 Arrays = Sequence[Array]
@@ -98,10 +100,15 @@ def put(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list
 
 def _live(function: Function, arrays: Arrays) -> tuple[Function, list[int]]:
     """The function with no dead code, and the places of the arrays that it takes."""
-    program = jax.make_jaxpr(function)(arrays)
-    live, used = partial_eval.dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))
-    run = jaxpr_as_fun(ClosedJaxpr(live, program.consts))
-    return lambda arrays: run(*arrays), [i for i, flag in enumerate(used) if flag]
+    traced = jax.make_jaxpr(function)(arrays)
+    count = len(traced.consts)
+    live, used = partial_eval.dce_jaxpr(opened(traced), [True] * len(traced.out_avals))
+    constants = list(itertools.compress(traced.consts, used))
+
+    def run(arrays: Arrays) -> Arrays:
+        return jax.core.eval_jaxpr(live, [], *constants, *arrays)
+
+    return run, [i for i, flag in enumerate(used[count:]) if flag]
 
 
 _deferred_p = Primitive("schurx_deferred")

@@ -6,11 +6,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from .deferred import at, moving, put
+from .programs import opened
 
 Map = Callable[[Any, Array], Array]
 
@@ -20,11 +21,10 @@ def linear(apply: Map, transposed: Map, matrix: Any, x: Array) -> Array:
     arrays, rest = eqx.partition(matrix, eqx.is_array)
     leaves, structure = jax.tree.flatten(arrays)
     traced = jax.make_jaxpr(functools.partial(apply, matrix))(x)
-    count = len(traced.consts)
+    count, program = len(traced.consts), opened(traced)
 
     def forward(*operands: Array) -> Array:
-        program = ClosedJaxpr(traced.jaxpr, operands[:count])
-        return jaxpr_as_fun(program)(operands[-1])[0]
+        return jax.core.eval_jaxpr(program, [], *operands[:count], operands[-1])[0]
 
     def backward(*operands: Array) -> Array:
         arrays = jax.tree.unflatten(structure, operands[count:-1])

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxtyping import Array, Float
 
+from ..._numerics.programs import opened, program_of
+
 # Past this many coordinates a reduction is as fast as its unrolled sum.
 _MAX_UNROLLED = 16
 _ELEMENTWISE = frozenset(
@@ -23,10 +25,20 @@ _REDUCTIONS = {"reduce_sum": operator.add, "reduce_prod": operator.mul}
 class KernelProgram:
     """`program(parameters, x, z)`, hashable so that `jit` can reuse its work."""
 
-    def __init__(self, jaxpr: Jaxpr, source: Any):
-        self._jaxpr = jaxpr
+    def __init__(self, jaxpr: Jaxpr, source: Any, types: tuple):
+        self._jaxpr, self._types = jaxpr, types
         # The text tells apart two traces of one function whose globals have changed.
         self._identity = (str(jaxpr), source)
+
+    def __deepcopy__(self, memo: dict) -> "KernelProgram":
+        return self
+
+    def __reduce__(self) -> tuple:
+        """A trace cannot be pickled, so the kernel is, and is traced again."""
+        return _traced_again, (self._identity[1], self._types, self._inputs())
+
+    def _inputs(self) -> list[str]:
+        return [variable.aval.str_short() for variable in self._jaxpr.invars]
 
     def __hash__(self) -> int:
         return hash(self._identity[0])
@@ -54,14 +66,29 @@ def trace_kernel(
     derivative rules only see arguments, so none may stay hidden in a closure.
     """
     arrays, rest = eqx.partition(kernel, eqx.is_array)
-
-    def apply(arrays: Any, x: Array, z: Array) -> Array:
-        return jnp.asarray(eqx.combine(arrays, rest)(x, z))
-
-    traced, value = jax.make_jaxpr(apply, return_shape=True)(arrays, x, z)
-    parameters = (*traced.consts, *jax.tree.leaves(arrays))
-    program = KernelProgram(traced.jaxpr, rest)
+    program, constants, value = _traced(
+        rest, jax.eval_shape(lambda: (arrays,)) + (x, z)
+    )
+    parameters = (*constants, *jax.tree.leaves(arrays))
     return program, tuple(map(jnp.asarray, parameters)), value
+
+
+def _traced(source: Any, types: tuple) -> tuple[KernelProgram, Sequence, Any]:
+    def apply(arrays: Any, x: Array, z: Array) -> Array:
+        return jnp.asarray(eqx.combine(arrays, source)(x, z))
+
+    traced, value = jax.make_jaxpr(apply, return_shape=True)(*types)
+    return KernelProgram(opened(traced), source, types), traced.consts, value
+
+
+def _traced_again(source: Any, types: tuple, inputs: list[str]) -> KernelProgram:
+    program = _traced(source, types)[0]
+    if program._inputs() != inputs:
+        raise ValueError(
+            f"The kernel was pickled with arrays of {inputs}, but now it reads "
+            f"{program._inputs()}. Its code or `jax_enable_x64` has changed."
+        )
+    return program
 
 
 def _evaluate(jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
@@ -86,7 +113,7 @@ def _apply(jaxpr: Jaxpr, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     name, options = equation.primitive.name, equation.params
     if name == "jit":
         inner = options["jaxpr"]
-        return _evaluate(inner.jaxpr, [*inner.consts, *operands])
+        return _evaluate(inner, [*inner.consts, *operands])
 
     shapes = [variable.aval.shape for variable in equation.invars]  # type: ignore[attr-defined]
     longest: tuple[int, ...] = max([(), *shapes])
@@ -105,13 +132,7 @@ def _apply(jaxpr: Jaxpr, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
         for variable, value in zip(equation.invars, operands, strict=True)
         if not isinstance(variable, Literal)
     }
-    alone = Jaxpr(
-        [],
-        list(inputs),
-        equation.outvars,
-        [equation],
-        debug_info=jaxpr.debug_info.with_unknown_names(),
-    )
+    alone = program_of(jaxpr, list(inputs), [equation], equation.outvars)
     return jax.core.eval_jaxpr(alone, [], *inputs.values())
 
 

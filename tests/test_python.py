@@ -1,0 +1,103 @@
+"""Operators as Python objects, and input as other libraries hold it."""
+
+import copy
+import pickle
+
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import pandas as pd
+import pytest
+import tinygp
+from structures import STRUCTURES
+from support import assert_close, dense_observe, normal, rbf, spd
+from tiers import sampled
+
+import schurx as sx
+from schurx._core.inputs import as_square
+
+LENGTH = np.array([2.0])
+
+
+def squared_exponential(x, z):
+    return jnp.exp(-0.5 * jnp.sum(((x - z) / LENGTH) ** 2))
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("clone", [pickled, copy.copy, copy.deepcopy])
+@pytest.mark.parametrize(
+    "kernel", [squared_exponential, tinygp.kernels.ExpSquared(np.array(2.0))]
+)
+def test_a_kernel_operator_can_be_cloned(kernel, clone):
+    x = normal(5)
+    assert_close(clone(sx.KernelOperator(kernel, x)).as_matrix(), rbf(x, 2))
+
+
+def test_a_pickled_kernel_that_has_changed_is_refused(monkeypatch):
+    stored = pickle.dumps(sx.KernelOperator(squared_exponential, normal(5)))
+    monkeypatch.setitem(globals(), "LENGTH", np.ones(3))
+    with pytest.raises(ValueError, match="has changed"):
+        pickle.loads(stored)
+
+
+@pytest.mark.parametrize("name", sampled([(name,) for name in STRUCTURES], 2))
+def test_every_structure_can_be_pickled_or_copied(name):
+    build, matrix, _ = STRUCTURES[name]
+    operator = as_square(build(jnp.ones(())), "A")
+    # Only a lambda stands in the way of a pickle.
+    clone = copy.deepcopy if "kernel" in name or "lineax" in name else pickled
+    assert_close(clone(operator).as_matrix(), matrix(1.0), 1e-8)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lx.DiagonalLinearOperator(jnp.array(4.0)),
+        lx.FunctionLinearOperator(lambda x: 4 * x, jax.ShapeDtypeStruct((), float)),
+        4 * lx.IdentityLinearOperator(jax.ShapeDtypeStruct((), float)),
+        lx.PyTreeLinearOperator(jnp.array(4.0), jax.ShapeDtypeStruct((), float)),
+    ],
+)
+def test_the_solver_takes_a_scalar_problem(operator):
+    def solved(b):
+        return lx.linear_solve(operator, b, sx.StructuredSolver()).value
+
+    assert_close(jax.value_and_grad(solved)(jnp.array(2.0)), (0.5, 0.25))
+
+
+def nullable(x):
+    return (pd.DataFrame if x.ndim == 2 else pd.Series)(x).convert_dtypes()
+
+
+def big_endian(x):
+    return x.astype(x.dtype.newbyteorder(">"))
+
+
+@pytest.mark.parametrize("held", [nullable, big_endian])
+def test_other_kinds_of_array_give_the_same_answer(held):
+    K, H, y, index = (
+        spd(3),
+        np.array([[1, 0.5, 0], [2, 1, 1]]),
+        normal(2),
+        np.array([2, 0]),
+    )
+    mean, _, evidence = dense_observe(np.zeros(3), K, H, y, np.eye(2))
+    model = held(np.zeros(3)), held(K), held(H), held(y), held(np.ones(2))
+    assert_close((sx.observe(*model)[0], sx.log_evidence(*model)), (mean, evidence))
+
+    mean = dense_observe(np.zeros(3), K, np.eye(3)[index], y, 0)[0]
+    assert_close(sx.conditional(0, held(K), held(index), held(y))[0], mean[1:2])
+    assert_close(sx.impute(0, K, held(np.array([y[1], np.nan, y[0]])))[0], mean)
+    Q = sx.graph_precision(held(np.array([[0, 1]])), held(np.array([2.0])))
+    assert_close(Q @ held(y), 2 * (y - y[::-1]))
+
+
+def test_a_frame_may_mix_numbers_and_booleans_but_not_text():
+    frame = pd.DataFrame({"a": [2.0, 1], "b": [True, False]})
+    assert_close(sx.solve(frame, [3, 1]), [1, 1])
+    with pytest.raises(TypeError, match="real numbers"):
+        sx.solve(frame.assign(b=["1", "0"]), [3, 1])
