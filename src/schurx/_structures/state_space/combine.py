@@ -10,6 +10,7 @@ from ..._core import rules
 from ..._core.algebra import Scaled, add, guarded, scale
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Need, Scalar, Vector
+from ..._core.general import factor_of
 from ..._core.inverse import off_zero
 from ..._core.operator import Operator
 from ..._core.refusal import NOT_SEMIDEFINITE, Guard, guard_of, require
@@ -130,6 +131,20 @@ def _update_a_multiple(prior: Scaled, evidence: Evidence) -> Update | None:
     wider = scale(chain.replace(given=None), gain).promised()
     given = chain.given._replace(noise=gain * chain.given.noise)
     return update(wider.replace(given=given), evidence)
+
+
+@rules.solve_traces.register(StateSpace, StateSpace)
+def _trace_with_a_posterior(a: StateSpace, b: StateSpace) -> Scalar | None:
+    """Half the curvature of `logdet(A + s² B)`: s scales what a posterior shows."""
+    if b.given is None or a.steps != b.steps:
+        return None
+    chain, zero = b.without_white(), jnp.zeros((), a.dtype)
+
+    def volume(s: Scalar) -> Scalar:
+        both = a.plus_chain(chain.replace(output=s * chain.outputs()))
+        return factor_of(both, Need.DEFINITE).logdet()
+
+    return 0.5 * jax.jacfwd(jax.jacfwd(volume))(zero)
 
 
 def _is_part_of_a_chain(part: Submatrix) -> bool:

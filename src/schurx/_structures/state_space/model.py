@@ -10,13 +10,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._core.algebra import Picker
-from ..._core.dense_factor import CholeskyFactor
 from ..._core.diagonal import Diagonal
-from ..._core.factor import Need
 from ..._core.operator import Operator
 from ..._core.refusal import Guard, require
-from ..._numerics import cholesky, dense, effort, lapack, roundoff
-from ..._numerics.batching import rarely
+from ..._numerics import cholesky, dense, effort, roundoff
 from ..._numerics.long_scan import long_scan
 from .sweeps import Blocks, Rows
 
@@ -99,18 +96,19 @@ def typical_spread(F: Blocks, Q: Blocks) -> Float[Array, " d"]:
     return spread
 
 
+def rounding_of(Q: Blocks, P0: Array) -> Float[Array, " d"]:
+    """`P − F P Fᵀ` holds the round-off of P. The widest variance stands for it."""
+    scale = jnp.abs(dense.diagonal(lax.stop_gradient(P0)))
+    if not effort.is_provisional(Q.dtype, refinable=True):
+        scale = jnp.maximum(own_scale(Q), scale)
+    least = jnp.finfo(Q.dtype).tiny ** 0.5
+    return 64 * len(P0) * roundoff.epsilon(Q.dtype) * scale + least
+
+
 def verify_steps(
     F: Blocks, Q: Blocks, P0: Array, steps: int, semidefinite: bool
 ) -> Guard:
-    """`P − F P Fᵀ` holds the round-off of P. The widest variance stands for it."""
-    F, Q, P0 = lax.stop_gradient((F, Q, P0))
-    scale = jnp.abs(dense.diagonal(P0))
-    if not effort.is_provisional(Q.dtype, refinable=True):
-        scale = jnp.maximum(own_scale(Q), scale)
-    floor = (
-        64 * len(P0) * roundoff.epsilon(Q.dtype) * scale
-        + jnp.finfo(Q.dtype).tiny ** 0.5
-    )
+    (F, Q), floor = lax.stop_gradient((F, Q)), rounding_of(Q, P0)
 
     def check(_: None, now: tuple) -> tuple:
         step, block = now
@@ -134,31 +132,30 @@ def verify_steps(
     return valid * require(positive, INDEFINITE)
 
 
-def roots_of(Q: Blocks) -> Blocks:
-    """A root of each process noise, less any negative round-off."""
-    fixed = lax.stop_gradient(Q)
-    unit = jnp.sqrt(roundoff.positive_or_one(own_scale(Q)))[:, None]
+def roots_of(Q: Blocks, P0: Array) -> Blocks:
+    """The Cholesky factor of each process noise, less any negative round-off.
 
-    def stands(block: Array) -> Array:
-        slack = roundoff.leeway(Q.dtype) / 2 * jnp.abs(dense.diagonal(block))
-        return cholesky.is_above(
-            block, jnp.maximum(slack, jnp.finfo(Q.dtype).tiny ** 0.5)
-        )
+    Pivots near round-off go last, or their errors would swing the whole factor.
+    """
+    floor, d = rounding_of(Q, P0), len(P0)
 
-    def negative_part(block: Array) -> Array:
-        values, vectors = lapack.eigh(block / unit / unit.T)
-        root = unit * vectors * jnp.sqrt(jnp.maximum(values, 0))
-        return block - dense.matmul(root, root.T)
+    def root(_: None, block: Array) -> tuple:
+        given = jnp.abs(dense.diagonal(lax.stop_gradient(block)))
+        least = 4 * d * roundoff.epsilon(Q.dtype) * given
+        slack = roundoff.leeway(Q.dtype) * given + floor
 
-    def root(block: Array, sound: Array, negative: Array) -> Array:
-        block = dense.symmetrize(jnp.where(sound, block, block - negative))
-        return CholeskyFactor.of(block, dense.diagonal(block), Need.SEMIDEFINITE).root()
+        def eliminate(_: int, state: tuple) -> tuple:
+            rest, found = state
+            pivots = dense.diagonal(lax.stop_gradient(rest))
+            pivots = jnp.where(pivots > least, pivots, 0)
+            j = jnp.argmax(jnp.minimum(pivots / floor, 1024))
+            column, chosen = rest[j], jnp.arange(d) == j
+            live = jnp.all(jnp.abs(column) < 2 * pivots[j] ** 0.5 * (pivots + slack) ** 0.5)
+            column = live * column * lax.rsqrt(jnp.where(live, column[j], 1))
+            rest = jnp.where(chosen | chosen[:, None], 0, rest - column[:, None] * column)
+            return rest, found + column[:, None] * chosen
 
-    with dense.unrolling(True):
-        sound = jax.vmap(stands)(fixed)
-        negative = rarely(
-            ~jnp.all(sound),
-            lambda: jax.vmap(negative_part)(fixed),
-            lambda: jnp.zeros_like(fixed),
-        )
-        return jax.vmap(root)(Q, sound, negative)
+        start = dense.symmetrize(block), jnp.zeros_like(block)
+        return None, lax.fori_loop(0, d, eliminate, start)[1]
+
+    return long_scan(root, None, Q, len(Q))

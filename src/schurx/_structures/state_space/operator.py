@@ -325,7 +325,7 @@ class StateSpace(Operator):
         start_key, shock_key, noise_key, white_key = split(key, 4)
         T, d, valid = self.steps, self.P0.shape[0], verified(self, Need.SEMIDEFINITE)
         shocks = times(
-            roots_of(self.Q),
+            roots_of(self.Q, densified(self.P0)),
             white_noise(shock_key, (max(T - 1, 1), d, count), self.dtype),
         )
         states = sweeps.propagated(self.F, self.P0.draw(start_key, count), shocks, T)
