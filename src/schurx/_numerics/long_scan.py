@@ -28,8 +28,8 @@ def long_scan(
 ) -> Any:
     """What `lax.scan` stacks. An input of length 1 is the same at every step.
 
-    Steps whose inputs are zeros follow the last, or fill a shorter input. They must do
-    no harm.
+    Steps whose inputs are zeros may follow the last, and must do no harm. An input that
+    is one short ends in a zero too. It is read in place, so it cannot be transposed.
     """
     leaves, structure = jax.tree.flatten(inputs)
     varying = [i for i, x in enumerate(leaves) if len(x) != 1]
@@ -49,15 +49,45 @@ def long_scan(
     # A divisor saves a copy.
     count = next((k for k in range(count, 2 * count) if length % k == 0), count)
     width = -(-length // count)
+    count = -(-length // width)
 
     def in_chunks(x: Array) -> Array:
-        widths = [(0, count * width - len(x))] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, widths).reshape(count, width, *x.shape[1:])
+        return _padded(x, count * width).reshape(count, width, *x.shape[1:])
 
-    def chunk(state: Any, given: list[Array]) -> tuple[Any, Any]:
-        return lax.scan(one, state, given, width, reverse)
+    def chunk(state: Any, given: tuple) -> tuple[Any, Any]:
+        index, copies = given
+        own = [
+            _in_place(leaves[i], copy, index, count)
+            if count > 1 and len(leaves[i]) < length
+            else copy
+            for i, copy in zip(varying, copies, strict=True)
+        ]
+        return lax.scan(one, state, own, width, reverse)
 
-    chunks = [in_chunks(leaves[i]) for i in varying]
+    chunks = jnp.arange(count), [in_chunks(leaves[i]) for i in varying]
     body = jax.checkpoint(chunk, prevent_cse=False) if count > 1 else chunk
     outputs = lax.scan(body, start, chunks, count, reverse)[1]
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:length], outputs)
+
+
+def _padded(x: Array, length: int) -> Array:
+    return jnp.pad(x, [(0, length - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+
+def _in_place(x: Array, copy: Array, index: Array, count: int) -> Array:
+    """A chunk of x, for which only derivatives read the padded copy."""
+    x, width = lax.stop_gradient(x), len(copy)
+    last = _padded(x[(count - 1) * width :], width)
+    own = lax.dynamic_slice_in_dim(x, index * width, width, allow_negative_indices=False)
+    return _with_slope_of(copy, jnp.where(index == count - 1, last, own))
+
+
+@jax.custom_jvp
+def _with_slope_of(copy: Array, values: Array) -> Array:
+    """The gradient of a slice would be as long as the whole, for every chunk."""
+    return values
+
+
+@_with_slope_of.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _with_slope_of(*primals), tangents[0]

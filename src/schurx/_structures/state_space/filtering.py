@@ -24,7 +24,7 @@ from . import sweeps
 from .combine import by_steps
 from .model import by_step
 from .operator import StateSpace
-from .sweeps import Blocks
+from .parts import Blocks
 
 NOT_BY_STEP = (
     "A filter needs readings that each belong to one step. Give `H` as indices, a "

@@ -21,7 +21,8 @@ from ..._numerics.roundoff import positive_or_one
 from . import sweeps
 from .model import typical_spread
 from .operator import StateSpace
-from .sweeps import Blocks, States
+from .parts import Parts, moved
+from .sweeps import States
 
 OVERFLOW = "`F` holds NaN, or it grows a flat direction of the start past any number."
 
@@ -40,14 +41,15 @@ convert.register(StateSpace, convert_with_flat_outside)
 
 @checked
 def _opened(
-    F: Blocks, Q: Blocks, start: Flat, steps: int
+    F: Parts, Q: Parts, start: Flat, steps: int
 ) -> tuple[Scalar, Operator, Directions, Array]:
     """The finite start, and where the chain carries each flat direction."""
     first = start.directions.values
     paths = sweeps.propagated(F, first, None, steps)
     valid, dtype = require(jnp.isfinite(paths), OVERFLOW), paths.dtype
     size = jnp.abs(lax.stop_gradient(paths))
-    terms = jnp.concatenate([0 * size[:1], times(jnp.abs(F)[: steps - 1], size[:-1])])
+    reach = tuple(jnp.abs(part)[: steps - 1] for part in F)
+    terms = jnp.concatenate([0 * size[:1], moved(reach, size[:-1], times)])
     age = jnp.sqrt(jnp.arange(steps, dtype=dtype))[:, None, None]
     error = lax.stop_gradient(roundoff.arithmetic_epsilon(dtype) * age * terms)
     found = Directions(

@@ -1,6 +1,8 @@
 """The arrays of a chain and of its readings, and the checks on them."""
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,8 +16,10 @@ from ..._core.diagonal import Diagonal
 from ..._core.operator import Operator
 from ..._core.refusal import Guard, require
 from ..._numerics import cholesky, dense, effort, roundoff
+from ..._numerics.batching import all_hold
 from ..._numerics.long_scan import long_scan
-from .sweeps import Blocks, Rows
+from .parts import Blocks, Parts, beside, placed
+from .sweeps import Rows
 
 INDEFINITE = (
     "`Q` is not positive semidefinite. If it is a difference `P − F P Fᵀ`, put that P "
@@ -39,19 +43,6 @@ class Readings(NamedTuple):
         reads = self.H != 0
         alone = self.seen & (self.noise == 0) & (jnp.sum(reads, axis=2) == 1)
         return jnp.any(alone[..., None] & reads, axis=1)
-
-
-def beside(arrays: tuple[Array, ...] | list[Array], axis: int) -> Array:
-    """Concatenate, where some arrays may be the same at every step."""
-    length = max(map(len, arrays))
-    whole = [jnp.broadcast_to(x, (length, *x.shape[1:])) for x in arrays]
-    return jnp.concatenate(whole, axis)
-
-
-def apart(a: Blocks, b: Blocks) -> Blocks:
-    """The block diagonal of two matrices at each step."""
-    top = jnp.pad(a, ((0, 0), (0, 0), (0, b.shape[2])))
-    return beside([top, jnp.pad(b, ((0, 0), (0, 0), (a.shape[2], 0)))], 1)
 
 
 @functools.singledispatch
@@ -79,65 +70,82 @@ def diagonal_by_step(operator: Diagonal, steps: int) -> Float[Array, "T p"]:
     return operator.values.reshape(steps, -1)
 
 
-def own_scale(Q: Blocks) -> Float[Array, " d"]:
+def _largest_step(Q: Blocks) -> Float[Array, " d"]:
     """The most variance that one step adds to each state."""
-    return jnp.max(jnp.abs(jnp.diagonal(lax.stop_gradient(Q), 0, 1, 2)), axis=0)
+    return jnp.max(jnp.abs(jnp.diagonal(Q, 0, 1, 2)), axis=0)
 
 
-def typical_spread(F: Blocks, Q: Blocks) -> Float[Array, " d"]:
+def typical_spread(F: Parts, Q: Parts) -> Float[Array, " d"]:
     """The variance that a larger step adds to each state, but not a rare jump."""
-    some = np.random.default_rng(0).permutation(len(Q))[:255]
-    added = jnp.abs(jnp.diagonal(lax.stop_gradient(Q)[some], 0, 1, 2))
-    spread = jnp.sort(added, axis=0)[3 * (len(some) - 1) // 4]
-    spread = jnp.where(spread > 0, spread, own_scale(Q))
-    reach = jnp.max(lax.stop_gradient(F) ** 2, axis=0)
-    for _ in range(min(len(spread), 4)):  # A state may have its noise from others.
-        spread = jnp.where(spread > 0, spread, jnp.sum(reach * spread, axis=1))
-    return spread
+
+    def of_a_part(F: Blocks, Q: Blocks) -> Array:
+        some = np.random.default_rng(0).permutation(len(Q))[:255]
+        added = jnp.abs(jnp.diagonal(Q[some], 0, 1, 2))
+        spread = jnp.sort(added, axis=0)[3 * (len(some) - 1) // 4]
+        spread = jnp.where(spread > 0, spread, _largest_step(Q))
+        reach = jnp.max(F**2, axis=0)
+        for _ in range(min(len(spread), 4)):  # A state may have its noise from others.
+            spread = jnp.where(spread > 0, spread, jnp.sum(reach * spread, axis=1))
+        return spread
+
+    return jnp.concatenate([*map(of_a_part, *lax.stop_gradient((F, Q)))])
 
 
-def rounding_of(Q: Blocks, P0: Array) -> Float[Array, " d"]:
+def roundings(Q: Parts, P0: Array) -> list[Float[Array, " b"]]:
     """`P − F P Fᵀ` holds the round-off of P. The widest variance stands for it."""
-    scale = jnp.abs(dense.diagonal(lax.stop_gradient(P0)))
-    if not effort.is_provisional(Q.dtype, refinable=True):
-        scale = jnp.maximum(own_scale(Q), scale)
-    least = jnp.finfo(Q.dtype).tiny ** 0.5
-    return 64 * len(P0) * roundoff.epsilon(Q.dtype) * scale + least
+    Q, P0 = lax.stop_gradient((Q, P0))
+    scale, least = jnp.abs(dense.diagonal(P0)), jnp.finfo(P0.dtype).tiny ** 0.5
+    if not effort.is_provisional(P0.dtype, refinable=True):
+        scale = jnp.maximum(jnp.concatenate([*map(_largest_step, Q)]), scale)
+    floor = 64 * len(P0) * roundoff.epsilon(P0.dtype) * scale + least
+    return [floor[own] for _, own in placed(Q)]
 
 
-def verify_steps(
-    F: Blocks, Q: Blocks, P0: Array, steps: int, semidefinite: bool
-) -> Guard:
-    (F, Q), floor = lax.stop_gradient((F, Q)), rounding_of(Q, P0)
+def verify_steps(F: Parts, Q: Parts, P0: Array, semidefinite: bool) -> Guard:
+    F, Q = lax.stop_gradient((F, Q))
+    symmetric, positive = zip(*map(_inspected, Q, roundings(Q, P0)), strict=True)
+    valid = require(all_hold(map(jnp.isfinite, F)), "`F` holds NaN or infinity.")
+    valid *= require(
+        all_hold(symmetric), "`Q` is not symmetric, or it holds NaN or infinity."
+    )
+    return valid * require(all_hold(positive), INDEFINITE) if semidefinite else valid
 
-    def check(_: None, now: tuple) -> tuple:
-        step, block = now
-        own = jnp.abs(dense.diagonal(block))
-        unit = roundoff.asymmetry_leeway(Q.dtype) * own + floor
+
+def _inspected(Q: Blocks, floor: Array) -> tuple[Bool[Array, " T"], Bool[Array, " T"]]:
+    """Whether each block is symmetric, and whether it is semidefinite."""
+
+    def allowed(block: Array, leeway: Callable) -> Array:
+        return leeway(Q.dtype) * jnp.abs(dense.diagonal(block)) + floor
+
+    def check(_: None, block: Array) -> tuple:
+        unit = allowed(block, roundoff.asymmetry_leeway)
         symmetric = jnp.all(2 * jnp.abs(block - block.T) <= unit[:, None] + unit)
-        slack = roundoff.leeway(Q.dtype) * own + floor
-        return _, (
-            jnp.all(jnp.isfinite(step)),
-            symmetric,
-            cholesky.is_above(block, slack),
-        )
+        return _, (symmetric, cholesky.is_above(block, allowed(block, roundoff.leeway)))
 
-    # With as many steps as the filter takes, the two share their copies of F and Q.
-    length = 1 if len(F) == len(Q) == 1 else steps
-    finite, symmetric, positive = long_scan(check, None, (F, Q), length)
-    valid = require(finite, "`F` holds NaN or infinity.")
-    valid *= require(symmetric, "`Q` is not symmetric, or it holds NaN or infinity.")
-    if not semidefinite:
-        return valid
-    return valid * require(positive, INDEFINITE)
+    d = len(floor)
+    if d > dense.SMALL // 2:
+        return long_scan(check, None, Q, len(Q))
+    # An entry at a time, all steps make one loop of vector instructions.
+    rest = {(i, j): Q[:, i, j] for i in range(d) for j in range(i + 1)}
+    own = [jnp.abs(rest[i, i]) for i in range(d)]
+    unit = [roundoff.asymmetry_leeway(Q.dtype) * own[i] + floor[i] for i in range(d)]
+    symmetric = positive = jnp.array(True)
+    for (i, j), entry in rest.items():
+        symmetric &= 2 * jnp.abs(entry - Q[:, j, i]) <= unit[i] + unit[j]
+    for k in range(d):
+        pivot = rest[k, k] + roundoff.leeway(Q.dtype) * own[k] + floor[k]
+        positive &= pivot > 0
+        for j, i in itertools.combinations_with_replacement(range(k + 1, d), 2):
+            rest[i, j] -= rest[i, k] / pivot * rest[j, k]
+    return symmetric, positive
 
 
-def roots_of(Q: Blocks, P0: Array) -> Blocks:
+def roots_of(Q: Blocks, floor: Float[Array, " d"]) -> Blocks:
     """The Cholesky factor of each process noise, less any negative round-off.
 
     Pivots near round-off go last, or their errors would swing the whole factor.
     """
-    floor, d = rounding_of(Q, P0), len(P0)
+    d = len(floor)
 
     def root(_: None, block: Array) -> tuple:
         given = jnp.abs(dense.diagonal(lax.stop_gradient(block)))

@@ -32,9 +32,10 @@ from ..._numerics.batching import rarely
 from ..._numerics.dense import stacked_matmul as times
 from ..._numerics.white import split, white_noise
 from . import sweeps
-from .model import Readings, apart, beside, roots_of, verify_steps
+from .model import Readings, roots_of, roundings, verify_steps
+from .parts import Blocks, Parts, beside, joined, moved
 from .smoother import ReadingsFactor, Smoother, as_data
-from .sweeps import Blocks, Data, Smoothed, States
+from .sweeps import Data, Smoothed, States
 
 TOO_LATE = (
     "The readings begin so long after the flat start that a mode of `F` has died away "
@@ -64,8 +65,8 @@ class StateSpace(Operator):
         ([0.5], [0.5])
     """
 
-    F: Blocks
-    Q: Blocks
+    F: Parts
+    Q: Parts
     P0: Operator
     steps: int = eqx.field(static=True)
     given: Readings | None
@@ -88,7 +89,7 @@ class StateSpace(Operator):
             raise TypeError(f"`steps` is {steps!r}, but it needs a fixed integer.")
         lengths: set[int] = set() if steps is None else {int(steps)}
         self.F, self.Q = (
-            _as_blocks(value, name, dtype, self.P0.shape[0], lengths)
+            (_as_blocks(value, name, dtype, self.P0.shape[0], lengths),)
             for value, name in ((F, "F"), (Q, "Q"))
         )
         if not lengths:
@@ -112,7 +113,7 @@ class StateSpace(Operator):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.Q.dtype
+        return self.Q[0].dtype
 
     @property
     def symmetric(self) -> bool:
@@ -133,7 +134,8 @@ class StateSpace(Operator):
             return None
         white = None if self.white is None else scalar * self.white
         start = scale(self.P0, scalar)
-        return self.replace(Q=scalar * self.Q, P0=start, white=white, declared=False)
+        Q = tuple(scalar * part for part in self.Q)
+        return self.replace(Q=Q, P0=start, white=white, declared=False)
 
     def _guarded(self, valid: Guard) -> Operator:
         return self.replace(P0=guarded(self.P0, valid))
@@ -147,7 +149,7 @@ class StateSpace(Operator):
         with about("`P0`"):
             valid = verified(self.P0, need)
         start = densified(self.P0)
-        valid *= verify_steps(self.F, self.Q, start, self.steps, semidefinite)
+        valid *= verify_steps(self.F, self.Q, start, semidefinite)
         if self.white is None or not semidefinite:
             return valid
         return valid * require(self.white >= 0, NOT_SEMIDEFINITE)
@@ -171,8 +173,8 @@ class StateSpace(Operator):
         """With noise that is correlated within a step, as more states."""
         q, (first, rest) = self.width, (blocks[0], blocks[len(blocks) > 1 :])
         forgetful = self.replace(
-            F=jnp.zeros((1, q, q), self.dtype),
-            Q=rest,
+            F=(jnp.zeros((1, q, q), self.dtype),),
+            Q=(rest,),
             P0=Dense(first, True),
             given=None,
             output=None,
@@ -193,10 +195,10 @@ class StateSpace(Operator):
         a, b = self.P0.shape[0], other.P0.shape[0]
         first, second = padded(self, 0, b), padded(other, a, 0)
         whites = [x.white for x in (self, other) if x.white is not None]
-        start = apart(densified(self.P0)[None], densified(other.P0)[None])[0]
+        start = joined((densified(self.P0), densified(other.P0)))
         return self.replace(
-            F=apart(self.F, other.F),
-            Q=apart(self.Q, other.Q),
+            F=self.F + other.F,
+            Q=self.Q + other.Q,
             P0=Dense(start, True),
             given=first.then(second) if first and second else first or second,
             output=beside([self.outputs(), other.outputs()], 2),
@@ -324,10 +326,9 @@ class StateSpace(Operator):
         """Simulate the chain, and update that draw as in Matheron's rule."""
         start_key, shock_key, noise_key, white_key = split(key, 4)
         T, d, valid = self.steps, self.P0.shape[0], verified(self, Need.SEMIDEFINITE)
-        shocks = times(
-            roots_of(self.Q, densified(self.P0)),
-            white_noise(shock_key, (max(T - 1, 1), d, count), self.dtype),
-        )
+        roots = tuple(map(roots_of, self.Q, roundings(self.Q, densified(self.P0))))
+        shocks = white_noise(shock_key, (max(T - 1, 1), d, count), self.dtype)
+        shocks = moved(roots, shocks, times)
         states = sweeps.propagated(self.F, self.P0.draw(start_key, count), shocks, T)
         if self.given is not None:
             H, noise, seen = self.given

@@ -29,7 +29,8 @@ from ..._numerics.dense import stacked_matmul as times
 from ..._numerics.effort import Effort
 from . import sweeps
 from .model import Readings, typical_spread
-from .sweeps import Blocks, Data, Gains, Smoothed, States
+from .parts import Blocks, Parts
+from .sweeps import Data, Gains, Smoothed, States
 
 TOO_UNEVEN = (
     "The chain is so much wider at some steps than its readings leave it at others "
@@ -48,7 +49,7 @@ class Start(NamedTuple):
 
 class Smoother(NamedTuple):
     model: Gains
-    Q: Blocks
+    Q: Parts
     readings: Readings
     start: Start | None
     jitter: Float[Array, "T p"]
@@ -61,8 +62,8 @@ class Smoother(NamedTuple):
     @classmethod
     def of(
         cls,
-        F: Blocks,
-        Q: Blocks,
+        F: Parts,
+        Q: Parts,
         P0: Array,
         given: Readings,
         steps: int,
@@ -70,11 +71,11 @@ class Smoother(NamedTuple):
         data: Data | None,
     ) -> "Smoother":
         H, noise, seen = given
-        blank, wide = jnp.zeros((steps, H.shape[1]), Q.dtype), None
+        blank, wide = jnp.zeros((steps, H.shape[1]), P0.dtype), None
         scale, jitter = blank, blank
-        along = jnp.zeros((1, H.shape[1], 1), Q.dtype) if data is None else data
+        along = jnp.zeros((1, H.shape[1], 1), P0.dtype) if data is None else data
 
-        def filtered(*model: Array) -> tuple[Gains, Array, Any]:
+        def filtered(*model: Any) -> tuple[Gains, Array, Any]:
             F, Q, P0, H, variances = model
             variances = jnp.where(seen, variances, jnp.inf)
             *found, innovations = sweeps.covariances(
@@ -92,20 +93,20 @@ class Smoother(NamedTuple):
                 None,
                 jitter,
                 scale,
-                jnp.asarray(valid, Q.dtype),
+                jnp.asarray(valid, P0.dtype),
                 expected,
             )
 
         spread = _spread(F, Q, P0)
         scale += jnp.sum(lax.stop_gradient(H) ** 2 * spread, axis=2)
-        tight = seen & (noise < roundoff.leeway(Q.dtype) * scale)
+        tight = seen & (noise < roundoff.leeway(P0.dtype) * scale)
         P0, wide = _narrowed(
             P0, jnp.where(jnp.any(tight), spread, typical_spread(F, Q))
         )
         least = scale * jnp.where(
             noise > 0,
-            64 * roundoff.arithmetic_epsilon(Q.dtype),
-            4 * roundoff.epsilon(Q.dtype),
+            64 * roundoff.arithmetic_epsilon(P0.dtype),
+            4 * roundoff.epsilon(P0.dtype),
         )
 
         def is_definite(model: Gains) -> Array:
@@ -124,19 +125,19 @@ class Smoother(NamedTuple):
         if need.allows_jitter:
             level = rarely(
                 jnp.any(tight),
-                lambda: regularise(need, attempt, Q.dtype)[1],
-                lambda: jnp.zeros((), Q.dtype),
+                lambda: regularise(need, attempt, P0.dtype)[1],
+                lambda: jnp.zeros((), P0.dtype),
             )
             jitter = lax.stop_gradient(raised(level))
         model, sizes, expected = filtered(F, Q, P0, H, noise + jitter)
         with about("covariance"):
             valid = require(is_definite(model), SINGULAR)
         valid *= _verify_digits(model, sizes, seen & ~tight)
-        none = jnp.zeros((1, H.shape[1], len(P0)), Q.dtype)
-        unit = jnp.eye(len(P0), dtype=Q.dtype)
+        none = jnp.zeros((1, H.shape[1], len(P0)), P0.dtype)
+        unit = jnp.eye(len(P0), dtype=P0.dtype)
         start = Start(*sweeps.forward(model, wide, none), unit)
         return cls(
-            model, Q, given, start, jitter, scale, jnp.asarray(valid, Q.dtype), expected
+            model, Q, given, start, jitter, scale, jnp.asarray(valid, P0.dtype), expected
         )
 
     def whitened(self, innovations: Data) -> Columns:
@@ -161,7 +162,7 @@ class Smoother(NamedTuple):
 
     def _forward(self, data: Data, forces: States | None) -> tuple[States, Data, Array]:
         """The filter at the best start, and that start's own distance."""
-        origin = jnp.zeros((self.Q.shape[-1], data.shape[-1]), data.dtype)
+        origin = jnp.zeros((self.model.H.shape[-1], data.shape[-1]), data.dtype)
         means, innovations = sweeps.forward(self.model, origin, data, forces)
         if self.expected is not None and self.expected[0] is data and forces is None:
             innovations = self.expected[1]
@@ -242,7 +243,7 @@ class Smoother(NamedTuple):
         return covariances - lax.stop_gradient(fixed * covariances)
 
 
-def _spread(F: Blocks, Q: Blocks, P0: Array) -> Vector:
+def _spread(F: Parts, Q: Parts, P0: Array) -> Vector:
     """About how widely each state varies of its own accord, or else at its start."""
     spread = typical_spread(F, Q)
     first = jnp.abs(dense.diagonal(lax.stop_gradient(P0)))
@@ -287,7 +288,7 @@ class ReadingsFactor(Factor):
     @property
     def diagonal_like(self) -> jax.ShapeDtypeStruct:
         steps, p = self.whole.model.weights.shape
-        return jax.ShapeDtypeStruct((steps * (p - self._first),), self.whole.Q.dtype)
+        return jax.ShapeDtypeStruct((steps * (p - self._first),), self.whole.jitter.dtype)
 
     def own(self, x: Array) -> Array:
         """The rows of this factor, from an array by step and reading."""

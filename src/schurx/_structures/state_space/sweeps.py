@@ -1,8 +1,7 @@
 """The Kalman filter and its adjoint, which invert no matrix.
 
 Readings are taken one number at a time, and the smoother is the one of Bryson and
-Frazier, in the notation of Durbin and Koopman (2012), chapters 4 and 6. An array whose
-first axis has length 1 is the same at every step.
+Frazier, in the notation of Durbin and Koopman (2012), chapters 4 and 6.
 """
 
 from collections.abc import Callable
@@ -17,8 +16,8 @@ from ..._numerics import dense, effort
 from ..._numerics.dense import matmul, symmetrize
 from ..._numerics.long_scan import long_scan
 from ..._numerics.roundoff import arithmetic_epsilon
+from .parts import Blocks, Parts, joined, moved, pulled
 
-Blocks = Float[Array, "T d d"]
 States = Float[Array, "T d c"]
 Rows = Float[Array, "T p d"]
 Data = Float[Array, "T p c"]
@@ -27,7 +26,7 @@ Data = Float[Array, "T p c"]
 class Gains(NamedTuple):
     """The part of the filter that no data change."""
 
-    F: Blocks
+    F: Parts
     H: Rows
     gains: Rows
     weights: Float[Array, "T p"]
@@ -69,8 +68,12 @@ def _innovate(mean: Array, h: Array, gain: Array, y: Array) -> tuple[Array, Arra
     return mean + gain[:, None] * innovation, innovation
 
 
+def _ahead(F: Parts, Q: Parts, P: Array) -> Array:
+    return symmetrize(moved(F, moved(F, P).T) + joined(Q))
+
+
 def covariances(
-    F: Blocks, Q: Blocks, P0: Array, H: Rows, noise: Array, data: Data, length: int
+    F: Parts, Q: Parts, P0: Array, H: Rows, noise: Array, data: Data, length: int
 ) -> tuple[Gains, Float[Array, "T p"], Data]:
     """The gains, the size of each innovation's terms, and the innovations of `data`.
 
@@ -90,13 +93,18 @@ def covariances(
             own = jnp.where(weight == 0, 0, variance)
             P -= (_times(P, h) - own * gain)[:, None] * gain
         mean, innovation = _innovate(mean, h, gain, y)
-        return (P, mean), (gain, weight, lax.stop_gradient(size), innovation)
+        return (P, mean), (cross, gain, weight, lax.stop_gradient(size), innovation)
 
     def step(state: tuple, now: tuple) -> tuple:
-        (F, Q, *rows), before = now, dense.diagonal(state[0])
-        (P, mean), (gains, weights, *rest) = _each_row(read, state, tuple(rows))
-        ahead = symmetrize(matmul(matmul(F, P), F.T) + Q), matmul(F, mean)
-        return ahead, (gains, weights, P, before, dense.diagonal(P), *rest)
+        (F, Q, *rows), before = now, state[0]
+        (P, mean), (cross, gains, weights, *rest) = _each_row(read, state, tuple(rows))
+        if joseph or len(weights) != 1:
+            ahead = _ahead(F, Q, P)
+        else:  # In this order the products do not wait for the division.
+            cross = moved(F, cross.T)
+            ahead = _ahead(F, Q, before) - weights * cross * cross.T
+        variances = map(dense.diagonal, (before, P))
+        return (ahead, moved(F, mean)), (gains, weights, P, *variances, *rest)
 
     start = P0, jnp.zeros((len(P0), data.shape[2]), P0.dtype)
     *parts, sizes, innovations = _sweep(step, start, (F, Q, H, noise, data), length)
@@ -112,7 +120,7 @@ def forward(
         F, rows, pull = now
         mean, innovations = _each_row(lambda x, row: _innovate(x, *row), mean, rows)
         mean = mean if pull is None else mean + matmul(*pull)
-        return matmul(F, mean), (mean, innovations)
+        return moved(F, mean), (mean, innovations)
 
     pull = None if forces is None else (model.filtered, forces)
     inputs = model.F, (model.H, model.gains, data), pull
@@ -131,9 +139,9 @@ def backward(
 
     def step(adjoint: Array, now: tuple) -> tuple:
         F, P, rows, force = now
-        adjoint = matmul(F.T, adjoint)
-        pulled = adjoint if force is None else adjoint + force
-        earlier, weights = _each_row(read, pulled, rows, True)
+        adjoint = pulled(F, adjoint)
+        forced = adjoint if force is None else adjoint + force
+        earlier, weights = _each_row(read, forced, rows, True)
         return earlier, (matmul(P, adjoint), weights)
 
     (T, d, _), count = model.filtered.shape, innovations.shape[-1]
@@ -156,7 +164,7 @@ class Smoothed(NamedTuple):
     """That of the covariance of the readings."""
 
 
-def smoothed(model: Gains, Q: Blocks) -> Smoothed:
+def smoothed(model: Gains, Q: Parts) -> Smoothed:
     """What a caller does not use is not computed."""
 
     def read(N: Array, row: tuple) -> tuple:
@@ -168,14 +176,14 @@ def smoothed(model: Gains, Q: Blocks) -> Smoothed:
 
     def step(later: Array, now: tuple) -> tuple:
         F, Q, P, predicted, rows = now
-        pulled = matmul(later, F)
-        N = symmetrize(matmul(pulled.T, F))
+        half = pulled(F, later).T
+        N = symmetrize(pulled(F, half))
         share = matmul(N, P)
         own = symmetrize(P - matmul(P, share))
         variances = dense.diagonal(P) - jnp.sum(P * share, axis=0)
         information = jnp.abs(dense.diagonal(N))
         terms = jnp.abs(predicted) + _times(P * P, information)
-        lagged = matmul(F, own) - matmul(Q, matmul(pulled, P))
+        lagged = moved(F, own) - moved(Q, matmul(half, P))
         N, diagonal = _each_row(read, N, rows, True)
         return N, Smoothed(own, variances, terms, information, lagged, diagonal)
 
@@ -185,16 +193,16 @@ def smoothed(model: Gains, Q: Blocks) -> Smoothed:
 
 
 def across_gaps(
-    model: Gains, Q: Blocks, found: Smoothed, wide: Bool[Array, " T"]
+    model: Gains, Q: Parts, found: Smoothed, wide: Bool[Array, " T"]
 ) -> Smoothed:
     """Redo the `wide` steps from the next, as Rauch, Tung and Striebel do.
 
     Their form subtracts nothing, but a step that is not wide may magnify its errors.
     """
-    d, eps = Q.shape[-1], arithmetic_epsilon(Q.dtype)
+    d, eps = model.filtered.shape[-1], arithmetic_epsilon(model.filtered.dtype)
 
     def step(later: Array, now: tuple) -> tuple:
-        F, Q, P, redo, usual = now
+        (F, Q), (P, redo, usual) = map(joined, now[:2]), now[2:]
         cross = matmul(F, P)
         ahead = symmetrize(matmul(cross, F.T) + Q)
         ridge = lax.stop_gradient(4 * d * eps * jnp.diagonal(ahead))
@@ -218,11 +226,13 @@ def across_gaps(
     )
 
 
-def propagated(F: Blocks, start: Array, shocks: States | None, length: int) -> States:
+def propagated(F: Parts, start: Array, shocks: States | None, length: int) -> States:
     """The states of `x[t+1] = F[t] x[t] + shocks[t]`."""
 
     def step(state: Array, now: tuple) -> tuple:
-        moved = matmul(now[0], state)
-        return moved if now[1] is None else moved + now[1], state
+        ahead = moved(now[0], state)
+        return ahead if now[1] is None else ahead + now[1], state
 
+    if shocks is not None:
+        shocks = jnp.pad(shocks, ((0, length - len(shocks)), (0, 0), (0, 0)))
     return _sweep(step, start, (F, shocks), length)
