@@ -23,11 +23,11 @@ def at_each_step(H, steps):
 
 
 def matern(t, height, length):
-    def step(dt):
-        F = jnp.exp(-dt) * jnp.array([[1 + dt, dt], [-dt, 1 - dt]])
-        return F, height**2 * (jnp.eye(2) - F[:, :1] * F[:, 0] - F[:, 1:] * F[:, 1])
-
-    F, Q = jax.vmap(step)(3**0.5 / length * jnp.diff(t))
+    dt = 3**0.5 / length * jnp.diff(t)
+    a, b, c = (jnp.exp(-dt) * x for x in (1 + dt, dt, 1 - dt))
+    lost = 1 - a * a - b * b, b * (a - c), b * (a - c), 1 - b * b - c * c
+    F = jnp.stack([a, b, -b, c], axis=1).reshape(-1, 2, 2)
+    Q = jnp.stack([height**2 * x for x in lost], axis=1).reshape(-1, 2, 2)
     chain = sx.StateSpace(F, Q, height**2 * jnp.eye(2))
     return sx.cov_transform(at_each_step(np.eye(1, 2), len(t)), chain)
 

@@ -167,13 +167,17 @@ def test_correlated_noise_masks_and_neighbours(design):
     assert_close((means[-1], covs[-1]), (mean[-3:], cov[-3:, -3:]))
 
 
-def test_an_indefinite_step_is_refused():
+@pytest.mark.parametrize("d", [2, slow(4), slow(5)])
+def test_an_indefinite_step_is_refused(d):
     def evidence(Q):
-        return sx.log_evidence(
-            0, sx.StateSpace(TREND, Q, np.eye(2), steps=3), [0], [1], 9
-        )
+        chain = sx.StateSpace(np.eye(d), Q, np.eye(d), steps=3)
+        return sx.log_evidence(0, chain, [0], [1], 9)
 
-    assert_refused(evidence, np.array([[1, 1.001], [1.001, 1]]), match="`Q` is not pos")
+    singular = d * np.eye(d) - 1
+    assert_close(evidence(singular), -0.5 * (0.1 + np.log(20 * np.pi)))
+    assert_refused(evidence, singular - 1e-5, match="`Q` is not positive")
+    with pytest.raises(ValueError, match="`Q` is not symmetric"):
+        evidence(np.eye(d) + 0.01 * np.eye(d, k=d - 1))
     with pytest.raises(ValueError, match="one number of steps"):
         sx.StateSpace(np.ones((3, 1, 1)), [[1]], [[1]], steps=3)
 
@@ -311,3 +315,58 @@ def test_a_stored_filter_serves_many_calls():
     structure, y = state_space(70, 2), normal(140)
     fit = jax.jit(lambda t: sx.factorize(structure.build(t)))(0.7)
     assert_eager_and_jit(sx.solve, (fit, y), np.linalg.solve(structure.matrix(0.7), y))
+
+
+@pytest.mark.parametrize("posterior", [False, slow(True)])
+def test_derivatives_of_draws_at_nearly_equal_times(posterior):
+    t = np.array([0, 1, 1 + 1e-7, 1 + 2e-5, 2, 2, 3])
+
+    def of_draws(rate):
+        cov = matern(t, rate)
+        if posterior:
+            cov = sx.observe(0, cov, slice(0, None, 2), t, 0.1)[1]
+        x = sx.sample(jax.random.key(0), 0, cov, (40_000,))[:, ::2]
+        return x.T @ x / len(x)
+
+    def exact(rate):
+        gap = rate * jnp.abs(t[:, None] - t)
+        K = (1 + gap) * jnp.exp(-gap)
+        return K - posterior * K @ jnp.linalg.solve(K + 0.1 * np.eye(7), K)
+
+    found, expected = (jax.jvp(f, (0.7,), (1.0,)) for f in (of_draws, exact))
+    for a, b in zip(found, expected, strict=True):
+        assert np.max(np.abs(a - b)) < 0.05 * np.max(np.abs(b))
+
+
+@exhaustive
+def test_the_divergence_of_a_long_posterior_from_its_prior():
+    def divergence(rate, t):
+        prior = matern(t, rate)
+        cov = sx.observe(0, prior, slice(0, None, 2), t, 0.1)[1]
+        return sx.dist_kl_divergence(0, cov, 0, prior)
+
+    def exact(rate, t):
+        gap = rate * jnp.abs(t[:, None] - t)
+        ratio = np.eye(len(t)) + 10 * (1 + gap) * jnp.exp(-gap)
+        trace = jnp.trace(jnp.linalg.inv(ratio))
+        return 0.5 * (trace - len(t) + jnp.linalg.slogdet(ratio)[1])
+
+    t = np.cumsum(np.random.default_rng(0).uniform(0.1, 1, 600))
+    assert_close(*(jax.value_and_grad(f)(0.7, t) for f in (divergence, exact)), 1e-7)
+    assert largest_array(divergence, 0.7, np.arange(1e5)) < 10**7
+
+
+@exhaustive
+def test_second_derivatives_of_a_long_sum_of_chains():
+    t = np.sort(np.random.default_rng(0).uniform(0, 100, 1009))
+    y, H = np.sin(t) + 0.3 * normal(1009), at_each_step(np.eye(1, 2), 1009)
+
+    def ours(p):
+        return sx.log_evidence(0, matern(t, p[0]) + matern(t, p[1]), H, y, 0.1)
+
+    def theirs(p):
+        a, b = (tinygp.kernels.quasisep.Matern32(3**0.5 / rate) for rate in p)
+        return tinygp.GaussianProcess(a + b, t, diag=0.1).log_probability(y)
+
+    p = np.array([0.5, 2])
+    assert_close(*(jax.jit(jax.hessian(f))(p) for f in (ours, theirs)), 1e-8)

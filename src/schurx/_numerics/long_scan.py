@@ -18,6 +18,9 @@ from jaxtyping import Array
 from . import loops
 from .batching import KERNEL_BYTES
 
+# For larger matrices a library's products repay their launch.
+_MOST_ENTRIES = 22**2
+
 
 def long_scan(
     step: Callable[[Any, Any], tuple[Any, Any]],
@@ -33,16 +36,18 @@ def long_scan(
     """
     leaves, structure = jax.tree.flatten(inputs)
     varying = [i for i, x in enumerate(leaves) if len(x) != 1]
+    first = [
+        jax.ShapeDtypeStruct(leaves[i].shape[1:], leaves[i].dtype) for i in varying
+    ]
+    entries = max((x.size for x in jax.tree.leaves([start, first])), default=0)
+    fused = jax.default_backend() == "cpu" and entries <= _MOST_ENTRIES
 
     def one(state: Any, given: list[Array]) -> tuple[Any, Any]:
         own = dict(zip(varying, given, strict=True))
         now = [own[i] if i in own else x[0] for i, x in enumerate(leaves)]
-        with loops.in_one_kernel(jax.default_backend() == "cpu"):
+        with loops.in_one_kernel(fused):
             return step(state, jax.tree.unflatten(structure, now))
 
-    first = [
-        jax.ShapeDtypeStruct(leaves[i].shape[1:], leaves[i].dtype) for i in varying
-    ]
     types = jax.tree.leaves([first, jax.eval_shape(one, start, first)])
     largest = max(math.prod(x.shape) * x.dtype.itemsize for x in types)
     count = -(-length // max(KERNEL_BYTES // 2 // max(largest, 1), 1))
@@ -78,7 +83,9 @@ def _in_place(x: Array, copy: Array, index: Array, count: int) -> Array:
     """A chunk of x, for which only derivatives read the padded copy."""
     x, width = lax.stop_gradient(x), len(copy)
     last = _padded(x[(count - 1) * width :], width)
-    own = lax.dynamic_slice_in_dim(x, index * width, width, allow_negative_indices=False)
+    own = lax.dynamic_slice_in_dim(
+        x, index * width, width, allow_negative_indices=False
+    )
     return _with_slope_of(copy, jnp.where(index == count - 1, last, own))
 
 

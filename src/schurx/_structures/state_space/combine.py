@@ -135,8 +135,11 @@ def _update_a_multiple(prior: Scaled, evidence: Evidence) -> Update | None:
 
 @rules.solve_traces.register(StateSpace, StateSpace)
 def _trace_with_a_posterior(a: StateSpace, b: StateSpace) -> Scalar | None:
-    """Half the curvature of `logdet(A + s² B)`: s scales what a posterior shows."""
-    if b.given is None or a.steps != b.steps:
+    """Half the curvature of `logdet(A + s² B)`: s scales what a posterior shows.
+
+    A short chain goes column by column, which is far quicker to compile.
+    """
+    if b.given is None or a.steps != b.steps or sizes.is_small_grid(a.shape[0]):
         return None
     chain, zero = b.without_white(), jnp.zeros((), a.dtype)
 
@@ -144,7 +147,10 @@ def _trace_with_a_posterior(a: StateSpace, b: StateSpace) -> Scalar | None:
         both = a.plus_chain(chain.replace(output=s * chain.outputs()))
         return factor_of(both, Need.DEFINITE).logdet()
 
-    return 0.5 * jax.jacfwd(jax.jacfwd(volume))(zero)
+    def slope(function: Callable, s: Scalar) -> Scalar:
+        return jax.jvp(function, (s,), (1 + zero,))[1]
+
+    return 0.5 * slope(lambda s: slope(volume, s), zero)
 
 
 def _is_part_of_a_chain(part: Submatrix) -> bool:

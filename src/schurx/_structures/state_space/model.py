@@ -158,9 +158,13 @@ def roots_of(Q: Blocks, floor: Float[Array, " d"]) -> Blocks:
             pivots = jnp.where(pivots > least, pivots, 0)
             j = jnp.argmax(jnp.minimum(pivots / floor, 1024))
             column, chosen = rest[j], jnp.arange(d) == j
-            live = jnp.all(jnp.abs(column) < 2 * pivots[j] ** 0.5 * (pivots + slack) ** 0.5)
+            live = jnp.all(
+                jnp.abs(column) < 2 * pivots[j] ** 0.5 * (pivots + slack) ** 0.5
+            )
             column = live * column * lax.rsqrt(jnp.where(live, column[j], 1))
-            rest = jnp.where(chosen | chosen[:, None], 0, rest - column[:, None] * column)
+            rest = jnp.where(
+                chosen | chosen[:, None], 0, rest - column[:, None] * column
+            )
             return rest, found + column[:, None] * chosen
 
         start = dense.symmetrize(block), jnp.zeros_like(block)

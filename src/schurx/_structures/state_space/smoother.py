@@ -137,7 +137,14 @@ class Smoother(NamedTuple):
         unit = jnp.eye(len(P0), dtype=P0.dtype)
         start = Start(*sweeps.forward(model, wide, none), unit)
         return cls(
-            model, Q, given, start, jitter, scale, jnp.asarray(valid, P0.dtype), expected
+            model,
+            Q,
+            given,
+            start,
+            jitter,
+            scale,
+            jnp.asarray(valid, P0.dtype),
+            expected,
         )
 
     def whitened(self, innovations: Data) -> Columns:
@@ -288,7 +295,9 @@ class ReadingsFactor(Factor):
     @property
     def diagonal_like(self) -> jax.ShapeDtypeStruct:
         steps, p = self.whole.model.weights.shape
-        return jax.ShapeDtypeStruct((steps * (p - self._first),), self.whole.jitter.dtype)
+        return jax.ShapeDtypeStruct(
+            (steps * (p - self._first),), self.whole.jitter.dtype
+        )
 
     def own(self, x: Array) -> Array:
         """The rows of this factor, from an array by step and reading."""
