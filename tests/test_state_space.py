@@ -370,3 +370,22 @@ def test_second_derivatives_of_a_long_sum_of_chains():
 
     p = np.array([0.5, 2])
     assert_close(*(jax.jit(jax.hessian(f))(p) for f in (ours, theirs)), 1e-8)
+
+
+@exhaustive
+def test_a_long_chain_is_transposed_and_batched():
+    t, x = np.arange(4099) / 3, normal(2 * 4099)
+
+    def products(rate):
+        chain = matern(t, rate)
+        root, back = sx.root(chain), jax.linear_transpose(chain.mv, x)
+        return [v[::2] for v in (root.mv(root.T.mv(forces)), *back(forces))]
+
+    forces = x * (np.arange(len(x)) % 2 == 0)
+    for rate, *found in zip(
+        [1, 2], *jax.vmap(products)(np.array([1.0, 2])), strict=True
+    ):
+        expected = scipy.linalg.matmul_toeplitz(
+            (1 + rate * t) * np.exp(-rate * t), x[::2]
+        )
+        assert_close(found, [expected, expected])

@@ -143,7 +143,7 @@ def _inspected(Q: Blocks, floor: Array) -> tuple[Bool[Array, " T"], Bool[Array, 
 def roots_of(Q: Blocks, floor: Float[Array, " d"]) -> Blocks:
     """The Cholesky factor of each process noise, less any negative round-off.
 
-    Pivots near round-off go last, or their errors would swing the whole factor.
+    Pivots within round-off go last, or their errors would swing the whole factor.
     """
     d = len(floor)
 
@@ -156,7 +156,7 @@ def roots_of(Q: Blocks, floor: Float[Array, " d"]) -> Blocks:
             rest, found = state
             pivots = dense.diagonal(lax.stop_gradient(rest))
             pivots = jnp.where(pivots > least, pivots, 0)
-            j = jnp.argmax(jnp.minimum(pivots / floor, 1024))
+            j = jnp.argmax(jnp.minimum(pivots / floor, 1))
             column, chosen = rest[j], jnp.arange(d) == j
             live = jnp.all(
                 jnp.abs(column) < 2 * pivots[j] ** 0.5 * (pivots + slack) ** 0.5
