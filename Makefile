@@ -7,7 +7,7 @@ BIN = $(abspath $(VENV))/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test exhaustive lint notebooks lab docs bench
+.PHONY: demo test exhaustive lint notebooks lab figures docs bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -30,6 +30,9 @@ notebooks: $(VENV)/.has-notebooks
 
 lab: $(VENV)/.has-notebooks
 	$(BIN)/jupyter lab notebooks
+
+figures: $(VENV)/.has-test
+	$(BIN)/python examples/figures.py
 
 docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict

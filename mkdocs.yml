@@ -8,12 +8,13 @@ nav:
   - Start here: index.md
   - A Gaussian process: gaussian-process.md
   - A time series: time-series.md
+  - A field on a graph: graphs.md
+  - A step inside a model: in-a-model.md
   - Flat priors and REML: flat-priors.md
   - Counts and outliers: counts.md
   - Choosing a structure: structures.md
   - jit, vmap, grad and scan: transformations.md
   - Errors and numerics: numerics.md
-  - Graphs: graphs.md
   - Matrix-free: matrix-free.md
   - Several devices: devices.md
   - Notebooks: notebooks.md

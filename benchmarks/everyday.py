@@ -4,7 +4,7 @@ drawn log-uniformly: 2 to 3000 variables eagerly and under `jit` and `grad`, 2 t
 under `vmap`, and 2 to 40 under `scan`. `grad` is in every array. A batch holds about a
 million matrix entries, and a `scan` takes 1000 steps. The filter is a `scan` of 1000
 steps, under `jit` and `grad`. Only schurx checks its input, and only its programs hold
-a more careful second attempt. That adds to their compilation and to their launch.
+a more careful second attempt.
 
 `make bench SUITES="everyday --seed 7"` draws other sizes.
 """

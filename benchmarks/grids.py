@@ -4,9 +4,7 @@ with PyTorch's autograd. CoLA has no exact rule for a Kronecker product plus noi
 it composes its eigendecomposition of each side with its Kronecker operators, under
 `jit`. The 1000 gaps are scattered at random; that row is one run, checked against the
 posterior's defining equation and against single solves. LAPACK's `pbsv` is given its
-banded layout ready made. Our times include factorising and all input checks.
-The longer chain's temporaries are too large for the allocator to reuse, so unlike the
-shorter one it pays for page faults in each call."""
+banded layout ready made. Our times include factorising and all input checks."""
 
 import jax
 import jax.numpy as jnp

@@ -1,20 +1,11 @@
 """The code in the README and the manual runs as written."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 import schurx
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def code_of(page):
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
-    )
+from examples.figures import PAGES, ROOT, code_of, run
 
 
 @pytest.mark.parametrize(
@@ -22,8 +13,9 @@ def code_of(page):
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "Agg")
-    exec(compile(code_of(page), page.name, "exec"), {"__name__": "__main__"})
+    run(page, tmp_path)
+    for plot in tmp_path.glob("*.png"):
+        assert f"images/{plot.name})" in page.read_text()
 
 
 def test_the_reference_lists_every_public_name():

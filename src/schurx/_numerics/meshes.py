@@ -57,7 +57,8 @@ def on_any_mesh(run: Run[T], arrays: Arrays, traced: bool) -> tuple[Arrays, T]:
     if not traced:
         return _at_once(run, arrays, automatic.axis_types, rows)
     manner = _Plainly((), automatic, jax.enable_x64.value)
-    with manner.context():
+    # An enclosing `vmap` may hold an explicit axis, and then no `shard_map` can.
+    with use_abstract_mesh(AbstractMesh((), ()) if mesh.explicit_axes else mesh):
         plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
         results, rest = jax.eval_shape(run, plain)
     blank = [placed(jnp.zeros(x.shape, x.dtype)) for x in results]
