@@ -33,15 +33,17 @@ def bym(side):
     H = sx.Sparse(scipy.sparse.hstack([areas, areas, X]))
     data = H, rng.normal(size=n), rng.uniform(0.5, 2, n)
 
+    field = sx.intrinsic(sx.graph_precision(edges))
+    first = np.eye(1, 2 * n + EFFECTS)[0]
+    springs = sx.graph_precision(edges, n=len(first), ground=first)
+
     def in_blocks(variances):
-        field = variances[0] * sx.intrinsic(sx.graph_precision(edges))
         own = sx.Diagonal(variances[1], n)
-        return sx.BlockDiag(field, own, sx.flat(np.eye(EFFECTS))), 0.0
+        return sx.BlockDiag(variances[0] * field, own, sx.flat(np.eye(EFFECTS))), 0.0
 
     def by_hand(variances):
-        ground = jnp.zeros(n).at[0].set(1 / variances[0])
-        ground = jnp.r_[ground, jnp.full(n, 1 / variances[1]), jnp.full(EFFECTS, VAGUE)]
-        Q = sx.graph_precision(edges, 1 / variances[0], n=len(ground), ground=ground)
+        own = jnp.zeros(n), jnp.full(n, 1 / variances[1]), jnp.full(EFFECTS, VAGUE)
+        Q = springs / variances[0] + sx.Diagonal(jnp.concatenate(own))
         return sx.inv(Q), EFFECTS / 2 * np.log(2 * np.pi / VAGUE)
 
     return in_blocks, by_hand, data

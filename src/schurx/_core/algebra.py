@@ -309,7 +309,7 @@ class Congruence(Operator):
         )
 
     def magnitude(self) -> Vector:
-        weights, squares = self.cov.magnitude(), self.transform._squared()
+        weights, squares = self.cov.magnitude(), self.transform._entrywise(jnp.square)
         if squares is not None:
             return squares.matmul(weights[:, None])[:, 0]
         return _for_each_row(

@@ -117,6 +117,9 @@ def _size_of_terms(transform: Operator, sizes: Columns) -> Columns:
     """`|transform| sizes`, or an estimate from products with mixed signs."""
     if isinstance(transform, Dense):
         return matmul(jnp.abs(transform.matrix), sizes)
+    absolute = transform._entrywise(jnp.abs)
+    if absolute is not None:
+        return absolute.matmul(sizes)
     (n, k), probes = sizes.shape, 4
     waves = (
         roundoff.probe(n * probes, sizes.dtype).reshape(n, probes, 1).at[:, 0].set(0.5)

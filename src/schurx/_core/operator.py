@@ -201,8 +201,8 @@ class Operator(Module, lx.AbstractLinearOperator):
         """This, spoiled if `valid` is NaN, if that can be done without scaling it."""
         return None
 
-    def _squared(self) -> "Operator | None":
-        """The square of each entry, if that has a structure."""
+    def _entrywise(self, function: Callable[[Array], Array]) -> "Operator | None":
+        """A function of each entry that keeps zeros, if the result has a structure."""
         return None
 
     def _with_room(self, design: "Operator") -> "Operator | None":

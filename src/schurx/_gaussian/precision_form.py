@@ -266,7 +266,7 @@ def weighable(precision: Operator, evidence: Evidence) -> Evidence:
 
 def _row_softness(design: Operator, soft: Vector) -> Readings:
     """`Σⱼ Hᵢⱼ² softⱼ`: how far each row could move with the other variables held."""
-    squares = design._squared()
+    squares = design._entrywise(jnp.square)
     if squares is not None:
         return lax.stop_gradient(squares.matmul(soft[:, None])[:, 0])
     return lax.stop_gradient(congruence(design, Diagonal(soft)).diagonal())

@@ -1,6 +1,7 @@
 """The sparse operator and its Cholesky factor."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -199,8 +200,8 @@ class Sparse(Operator):
     def scaled(self, scalar: Scalar) -> "Sparse":
         return self.with_values(scalar * self.values)
 
-    def _squared(self) -> "Sparse":
-        return self.with_values(self.values**2)
+    def _entrywise(self, function: Callable[[Array], Array]) -> "Sparse":
+        return self.with_values(function(self.values))
 
     def _mirror(self) -> Float[Array, " nnz"]:
         """Each entry's mirror image, or zero if the pattern has none."""
