@@ -10,7 +10,6 @@ import scipy.linalg
 import scipy.sparse
 import scipy.stats
 from support import assert_close, dense_observe, diagonal, largest_array, normal, spd
-from tiers import slow
 
 import schurx as sx
 
@@ -73,7 +72,7 @@ def large_sums(s):
     )
 
 
-@pytest.mark.parametrize("number", [0, *map(slow, range(1, 5))])
+@pytest.mark.parametrize("number", range(5))
 def test_a_large_sum_of_sparse_parts_has_no_dense_factor(number):
     def variances(s):
         return sx.variance(sx.inv(large_sums(s)[number]))
@@ -153,7 +152,8 @@ FIELDS = {
 }
 
 
-@pytest.mark.parametrize("name", [x if x == "precision" else slow(x) for x in FIELDS])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FIELDS)
 def test_entries_and_mapped_variances(name):
     cov, dense = FIELDS[name]()
     n = len(dense)
@@ -163,6 +163,11 @@ def test_entries_and_mapped_variances(name):
     np.testing.assert_allclose(
         sx.variance(sx.cov_transform(A, cov)), (A @ dense @ A.T).diagonal(), 1e-8, 1e-11
     )
+
+
+def test_entries_of_neighbours_and_of_far_pairs():
+    rows, cols = np.r_[EDGES, [[0, 40], [5, 295], [7, 7]]].T
+    assert_close(sx.entries(sx.inv(SPRINGS), rows, cols), K[rows, cols])
 
 
 @pytest.mark.exhaustive

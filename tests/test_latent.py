@@ -10,10 +10,10 @@ import scipy.optimize
 import scipy.sparse
 import scipy.spatial
 from support import assert_close, dense_observe, diagonal, largest_array, normal, spd
-from tiers import slow
 
 import schurx as sx
 from schurx._numerics import sizes
+from schurx._structures.sparse import latent
 
 AREAS, EDGES = graphs.side_by_side(graphs.grid(9, 10), graphs.islands(2), graphs.hub(0))
 LAPLACIAN = graphs.laplacian(AREAS, EDGES).toarray()
@@ -96,13 +96,18 @@ def design(m, n, seed=0):
     )
 
 
+@pytest.fixture
+def no_fallback(monkeypatch):
+    """As in a large model, no dense attempt is compiled or can hide a failure."""
+    monkeypatch.setattr(latent, "_has_a_fallback", lambda evidence: False)
+
+
 def slope(function, s, step=1e-5):
     return (function(s + step) - function(s - step)) / (2 * step)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "covariances" else slow(name) for name in PRIORS]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", PRIORS)
 def test_an_update_matches_dense_algebra(name):
     prior, dense = PRIORS[name]
     n, m = len(dense(1.0)), 500
@@ -149,7 +154,48 @@ def dense_bym(n, edges, s, v, X, y, noise):
     return np.r_[mean, beta], cov, evidence
 
 
-@pytest.mark.parametrize(("s", "v"), [(0.7, 0.2), slow(0.0, 0.2), slow(0.7, 0.0)])
+def test_the_evidence_of_bym():
+    n, edges = graphs.side_by_side(graphs.grid(17, 17), graphs.grid(3), graphs.hub(0))
+    X, y, noise = np.c_[np.ones(n), normal(n)], normal(n, seed=1), np.exp(normal(n))
+    found = sx.log_evidence(0, bym(n, edges, 0.7, 0.2, 2), bym_design(X), y, noise)
+    assert_close(found, dense_bym(n, edges, 0.7, 0.2, X, y, noise)[2])
+
+
+@pytest.mark.exhaustive
+def test_slopes_of_a_batch_and_at_a_variance_of_zero(no_fallback):
+    n, edges = graphs.grid(17, 17)
+    H, y = bym_design(normal(n, 2)), normal(n, seed=1)
+    K = pinv(graphs.laplacian(n, edges).toarray())
+
+    def evidence(v):
+        icar = sx.intrinsic(sx.graph_precision(edges))
+        prior = sx.BlockDiag(icar, sx.Diagonal(v, n), v * jnp.eye(2))
+        return sx.log_evidence(0, prior, H, y, 0.5)
+
+    def expected(v):
+        prior = blocks(K, v * eye(n + 2))
+        return dense_observe(0 * prior[0], prior, H.toarray(), y, 0.5 * eye(n))[2]
+
+    def both(v):
+        return jax.jvp(jax.grad(evidence), (v,), (1.0,))
+
+    first, second = jax.jit(jax.vmap(both))(jnp.array([0, 0.3]))
+    assert_close(first, np.array([slope(expected, v, 1e-7) for v in (0, 0.3)]), 1e-2)
+    assert_close(second[1], slope(lambda v: slope(expected, v, 1e-4), 0.3, 1e-4), 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_draws_of_a_posterior_keep_its_constraints():
+    prior, dense = (form(1.3) for form in PRIORS["icar"])
+    H, y = design(400, len(dense)), normal(400)
+    wanted = dense_observe(0 * dense[0], dense, H.toarray(), y, eye(400))[1]
+    draws = sx.sample(jax.random.key(0), 0, sx.observe(0, prior, H, y, 1.0)[1], 20_000)
+    assert_close(np.cov(np.transpose(draws)), wanted, 0.05)
+    assert np.abs(draws[:, :90].sum(axis=1)).max() < 1e-10
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("s", "v"), [(0.7, 0.2), (0.0, 0.2), (0.7, 0.0)])
 def test_bym_with_fixed_effects_on_a_map_with_islands(s, v):
     n, edges = graphs.side_by_side(
         graphs.grid(24, 25), graphs.islands(3), graphs.hub(0)
@@ -323,7 +369,7 @@ class SpaceTime:
 TRUTH = np.log([3.0, 0.5, 0.02])
 
 
-def test_the_gradient_of_a_small_space_time_field():
+def test_the_gradient_of_a_small_space_time_field(no_fallback):
     model = SpaceTime(5, 60, 400)
     y = model.data(TRUTH)
 
