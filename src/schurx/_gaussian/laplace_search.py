@@ -224,10 +224,10 @@ def _backtrack(
         good = (gain >= -64 * eps * jnp.sum(terms)) & (slope >= -rise / 2)
         good |= jnp.all(here.is_near(there))
         least = max(0.5**MOST_HALVINGS, 4 * jnp.finfo(move.dtype).tiny)
-        return ~(good & there.is_finite()) & (length > least) & jnp.isfinite(climb)
+        retry = ~(good & there.is_finite()) & (length > least) & jnp.isfinite(climb)
+        return retry | (length > 1)
 
     def halve(carry: tuple[Scalar, Expansion]) -> tuple[Scalar, Expansion]:
         return carry[0] / 2, likelihood(here.at + carry[0] / 2 * move)
 
-    whole = jnp.ones((), move.dtype), likelihood(here.at + move)
-    return lax.while_loop(too_long, halve, whole)
+    return lax.while_loop(too_long, halve, (jnp.full((), 2, move.dtype), here))
