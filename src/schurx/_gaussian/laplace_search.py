@@ -26,7 +26,7 @@ from .evidence import Evidence, Readings
 from .laplace_likelihood import Expansion, Likelihood
 from .update import update
 
-MOST_FACTORISATIONS = 200
+MOST_FACTORISATIONS = 400
 MOST_REUSES = 30
 MOST_HALVINGS = 200
 
@@ -127,8 +127,14 @@ def _either(flag: Flag, first: Expansion, second: Expansion) -> Expansion:
 
 
 def _positive_weights(here: Expansion) -> Readings:
-    """They set the steps, and have no say in where those end."""
-    return jnp.maximum(jnp.maximum(here.weight, -1e-3 * here.weight), here.floor())
+    """They set the steps, and have no say in where those end.
+
+    A quarter of the squared slope is about the weight that takes an entry from a heavy
+    tail to its peak, and no further. Only a likelihood that curves upward gets it.
+    """
+    tail = jnp.minimum(here.slope**2 / 4, 4 * jnp.max(-here.weight, initial=0))
+    least = jnp.maximum(jnp.maximum(tail, -1e-3 * here.weight), here.floor())
+    return jnp.maximum(here.weight, least)
 
 
 def _newton_step(likelihood: Likelihood, state: _State, step: _Step) -> _State:
