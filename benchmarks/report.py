@@ -18,6 +18,7 @@ SUITES = {
     "chains": "State-space models",
     "low_rank": "Low rank",
     "sparse": "Sparse precisions",
+    "latent": "Latent Gaussian models",
     "laplace": "Counts on a grid",
     "grids": "Grids, chains and Toeplitz matrices",
     "matrix_free": "Matrix-free",
