@@ -54,7 +54,7 @@ def low_rank(base, weight=1.0, seed=0):
 def stack(count, size):
     blocks, eye = np.stack([spd(size, seed) for seed in range(count)]), np.eye(size)
     return Structure(
-        lambda t: sx.BlockDiag(like(t, blocks) + t**2 * like(t, eye)),
+        lambda t: sx.BlockDiag(like(t, blocks) + t**2 * like(t, eye)[None]),
         lambda t: scipy.linalg.block_diag(*(blocks + t**2 * eye)),
     )
 

@@ -9,6 +9,7 @@ import lineax as lx
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse.linalg
 import tinygp
 from structures import STRUCTURES
 from support import assert_close, dense_observe, normal, rbf, spd
@@ -101,3 +102,34 @@ def test_a_frame_may_mix_numbers_and_booleans_but_not_text():
     assert_close(sx.solve(frame, [3, 1]), [1, 1])
     with pytest.raises(TypeError, match="real numbers"):
         sx.solve(frame.assign(b=["1", "0"]), [3, 1])
+
+
+def test_a_long_tridiagonal_matrix_need_only_be_invertible():
+    n = 6000
+    below, on, above = normal(3, n)
+    matrix = scipy.sparse.diags_array([below[1:], on, above[1:]], offsets=[-1, 0, 1])
+    exact, b = scipy.sparse.linalg.splu(matrix.tocsc()), normal(n, seed=1)
+    operator = lx.TridiagonalLinearOperator(on, below[1:], above[1:])
+    assert_close(sx.solve(operator, b), exact.solve(b), 1e-7)
+    assert_close(sx.logdet(operator), np.log(np.abs(exact.U.diagonal())).sum())
+
+
+@pytest.mark.exhaustive
+def test_slopes_and_refusals_of_a_long_tridiagonal_matrix():
+    n = 100_003
+    below, on, above = normal(3, n) + [[0], [6], [0]]
+    matrix = scipy.sparse.diags_array([below[1:], on, above[1:]], offsets=[-1, 0, 1])
+    exact, b = scipy.sparse.linalg.splu(matrix.tocsc()), normal(n, seed=1)
+
+    def band(on):
+        return lx.TridiagonalLinearOperator(on, below[1:], above[1:])
+
+    slope = jax.grad(lambda on: b @ sx.solve(band(on), b))(on)
+    assert_close(slope, -exact.solve(b) * exact.solve(b, "T"))
+    corner = np.diag(exact.solve(np.eye(n, 3)))
+    assert_close(jax.grad(lambda on: sx.logdet(band(on)))(on)[:3], corner)
+    assert_close(sx.diag(sx.inv(band(on)))[:3], corner)
+    ones = np.ones(n - 1)
+    singular = lx.TridiagonalLinearOperator(np.r_[2, 3 * ones[1:], 1], -ones, -2 * ones)
+    with pytest.raises(ValueError, match="singular"):
+        sx.solve(singular, b)

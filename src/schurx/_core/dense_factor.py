@@ -1,5 +1,8 @@
 """Factors of dense matrices, which every operator can fall back on."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -115,16 +118,13 @@ class LUFactor(Factor):
     def of(cls, matrix: Square) -> "LUFactor":
         n, dtype, size = len(matrix), matrix.dtype, jnp.abs(lax.stop_gradient(matrix))
         # Roots first, so that a symmetric matrix in mixed units stays balanced.
-        rows = _power_of_two(jnp.max(size, axis=1, keepdims=True, initial=0) ** -0.5)
-        columns = _power_of_two(1 / jnp.max(size * rows, axis=0, initial=0))[:, None]
-        rows = _power_of_two(1 / jnp.max(size * columns.T, axis=1, initial=0))[:, None]
+        rows = power_of_two(jnp.max(size, axis=1, keepdims=True, initial=0) ** -0.5)
+        columns = power_of_two(1 / jnp.max(size * rows, axis=0, initial=0))[:, None]
+        rows = power_of_two(1 / jnp.max(size * columns.T, axis=1, initial=0))[:, None]
         balanced = matrix * rows * columns.T
         frozen = lu.factorise(balanced)
-        # One step of inverse iteration estimates the least singular value.
-        once = lu.substitute(frozen, roundoff.probe(n, dtype), transpose=True)
-        twice = jnp.linalg.norm(lu.substitute(frozen, once))
-        clear = twice * roundoff.least_eigenvalue(dtype, n) / 2 <= jnp.linalg.norm(once)
-        valid = require(clear & jnp.isfinite(twice), SINGULAR)
+        substitute = functools.partial(lu.substitute, frozen)
+        valid = require(is_clear_of_singular(substitute, n, dtype, n), SINGULAR)
         return cls(balanced, frozen, rows, columns, valid.astype(dtype))
 
     @property
@@ -140,7 +140,17 @@ class LUFactor(Factor):
         return self.valid * (lu.logdet(self.balanced, self.frozen) - scaling)
 
 
-def _power_of_two(x: Array) -> Array:
+def is_clear_of_singular(
+    substitute: Callable[[Columns, bool], Columns], n: int, dtype: jnp.dtype, terms: int
+) -> Array:
+    """One step of inverse iteration estimates the least singular value."""
+    once = substitute(roundoff.probe(n, dtype), True)
+    twice = jnp.linalg.norm(substitute(once, False))
+    clear = twice * roundoff.least_eigenvalue(dtype, terms) / 2 <= jnp.linalg.norm(once)
+    return clear & jnp.isfinite(twice)
+
+
+def power_of_two(x: Array) -> Array:
     """Scaling by a power of two rounds nothing."""
     return jnp.ldexp(jnp.ones_like(x), jnp.frexp(x)[1])
 

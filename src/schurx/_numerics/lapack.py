@@ -86,17 +86,9 @@ def pivoted_qr(
 
 
 @safe_in_batches
-def reduce_front(
-    pivots: Square, coupling: Float[Array, "n k"]
-) -> tuple[Square, Float[Array, "n k"]]:
-    """`L⁻¹` and `L⁻¹ coupling`, for `L Lᵀ` given by the upper triangle of `pivots`."""
-    # The bare primitive leaves out a pass to clear the triangle that nothing reads,
-    # which is slow to compile.
-    lower = lax.linalg.cholesky_p.bind(pivots.T)
-    identity = jnp.eye(len(pivots), dtype=pivots.dtype)
-    return _rows_kernel(False, lower, identity).T, _rows_kernel(
-        False, lower, coupling.T
-    ).T
+def solve_bands(bands: Float[Array, "3 n"], rhs: Float[Array, "n k"]) -> Array:
+    """For a tridiagonal matrix, by rows, with pivoting."""
+    return lax.linalg.tridiagonal_solve(bands[0], bands[1], bands[2], rhs)
 
 
 def _rows_kernel(transpose: bool, lower: Array, rows: Array) -> Array:

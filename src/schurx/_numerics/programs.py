@@ -1,9 +1,13 @@
-"""Traced programs whose constants have become arguments."""
+"""Traced programs of a user's function, to be run again inside a call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import Jaxpr
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+# These only change how a type says that an array lies on a mesh.
+_CASTS = frozenset({"pvary", "reshard"})
 
 
 def opened(traced: Any) -> Jaxpr:
@@ -18,3 +22,36 @@ def program_of(
 ) -> Jaxpr:
     names = origin.debug_info.with_unknown_names()
     return Jaxpr([], inputs, outputs, equations, origin.effects, names)
+
+
+def bind(origin: Any, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """One equation, with no regard for the mesh on which it was traced."""
+    primitive, options = equation.primitive, equation.params
+    if primitive.name.startswith("custom_"):  # Its rules are bound in its own way.
+        pairs = zip(equation.invars, operands, strict=True)
+        inputs = {x: value for x, value in pairs if not isinstance(x, Literal)}
+        alone = program_of(origin, list(inputs), [equation], equation.outvars)
+        return jax.core.eval_jaxpr(alone, [], *inputs.values())
+    anywhere = dict.fromkeys(options.keys() & {"sharding", "out_sharding"})
+    results = primitive.bind(*operands, **(options | anywhere))
+    return results if primitive.multiple_results else [results]
+
+
+def evaluate(
+    program: Any, arguments: Sequence[Any], apply: Callable = bind
+) -> list[Any]:
+    """Run it with each `jit` inlined. `apply` takes the arguments of `bind`."""
+    values = dict(zip([*program.constvars, *program.invars], arguments, strict=True))
+
+    def read(variable: Any) -> Any:
+        return variable.val if isinstance(variable, Literal) else values[variable]
+
+    for equation in program.eqns:
+        name, operands = equation.primitive.name, list(map(read, equation.invars))
+        if name == "jit":
+            inner = equation.params["jaxpr"]
+            results = evaluate(inner, [*inner.consts, *operands], apply)
+        else:
+            results = operands if name in _CASTS else apply(program, equation, operands)
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, program.outvars))

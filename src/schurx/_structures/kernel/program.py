@@ -8,10 +8,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn
 from jaxtyping import Array, Float
 
-from ..._numerics.programs import opened, program_of
+from ..._numerics.programs import bind, evaluate, opened
 
 # Past this many coordinates a reduction is as fast as its unrolled sum.
 _MAX_UNROLLED = 16
@@ -51,8 +51,8 @@ class KernelProgram:
     def __call__(
         self, parameters: Sequence[Array], x: Array, z: Array
     ) -> Float[Array, ""]:
-        (value,) = _evaluate(self._jaxpr, [*parameters, x, z])
-        return _pack(value).reshape(())
+        (value,) = evaluate(self._jaxpr, [*parameters, x, z], _apply)
+        return jnp.reshape(_pack(value), ())
 
 
 def trace_kernel(
@@ -91,53 +91,31 @@ def _traced_again(source: Any, types: tuple, inputs: list[str]) -> KernelProgram
     return program
 
 
-def _evaluate(jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
-    """Run a program, holding each short vector as a list of its entries.
+def _apply(jaxpr: Jaxpr, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """Run an equation, holding each short vector as a list of its entries.
 
     Mapped over pairs of points, `sum((x - z) ** 2)` would store an array of rows by
     columns by coordinates. Written out entry by entry, XLA fuses the whole kernel
     into one vectorised loop, which is several times faster on a CPU.
     """
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
-
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, Literal) else values[variable]
-
-    for equation in jaxpr.eqns:
-        results = _apply(jaxpr, equation, [read(v) for v in equation.invars])
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(variable) for variable in jaxpr.outvars]
-
-
-def _apply(jaxpr: Jaxpr, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     name, options = equation.primitive.name, equation.params
-    if name == "jit":
-        inner = options["jaxpr"]
-        return _evaluate(inner, [*inner.consts, *operands])
-
     shapes = [variable.aval.shape for variable in equation.invars]  # type: ignore[attr-defined]
     longest: tuple[int, ...] = max([(), *shapes])
     if max(map(len, shapes), default=0) == 1 and 0 < longest[0] <= _MAX_UNROLLED:
         entries = zip(*(_unpack(v, longest[0]) for v in operands), strict=True)
         if name in _ELEMENTWISE:
-            return [[equation.primitive.bind(*each, **options) for each in entries]]
+            return [[bind(jaxpr, equation, list(each))[0] for each in entries]]
         if name in _REDUCTIONS and options["axes"] == (0,):
             return [functools.reduce(_REDUCTIONS[name], (v for (v,) in entries))]
         if name == "dot_general" and options["dimension_numbers"][0] == ((0,), (0,)):
             total = functools.reduce(operator.add, (a * b for a, b in entries))
             return [total.astype(equation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
 
-    inputs = {
-        variable: _pack(value)
-        for variable, value in zip(equation.invars, operands, strict=True)
-        if not isinstance(variable, Literal)
-    }
-    alone = program_of(jaxpr, list(inputs), [equation], equation.outvars)
-    return jax.core.eval_jaxpr(alone, [], *inputs.values())
+    return bind(jaxpr, equation, list(map(_pack, operands)))
 
 
 def _pack(value: Any) -> Array:
-    return jnp.stack(value) if isinstance(value, list) else jnp.asarray(value)
+    return jnp.stack(value) if isinstance(value, list) else value
 
 
 def _unpack(value: Any, length: int) -> Any:

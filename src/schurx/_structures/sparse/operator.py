@@ -35,11 +35,13 @@ from ..._core.operator import Operator
 from ..._core.refusal import Guard, is_traced, require
 from ..._core.restriction import Submatrix, masked
 from ..._core.rows import Rows
-from ..._numerics import roundoff, sizes
+from ..._numerics import effort, roundoff, sizes
 from ..._numerics.batching import proven_or
+from ..._numerics.effort import Effort
 from .factor import SparseFactor, described
 from .indexing import Indices, add_at, opaque, take
 from .pattern import MOST_TERMS, Pattern, gather, mirror_of, places_of, transposed
+from .tridiagonal import TridiagonalFactor
 
 NOT_SYMMETRIC = (
     "The sparse {subject} is not symmetric. If it stores one triangle only, add the "
@@ -230,6 +232,17 @@ class Sparse(Operator):
             symmetric = general.verified(self, Need.SYMMETRIC)
             definite = Need.DEFINITE if need is Need.INVERTIBLE else need
             return spoiled(general.dense_root(self, definite), symmetric)
+        general_band = (
+            need is Need.INVERTIBLE
+            and not self.semidefinite
+            and self.pattern.is_tridiagonal
+        )
+        if general_band and effort.reached(Effort.DENSE):
+            rows, cols = self.indices
+            bands = jnp.zeros((3, self.shape[0]), self.dtype)
+            return TridiagonalFactor.of(
+                bands.at[1 + cols - rows, rows].set(self.values)
+            )
         return SparseFactor.of(self, need)
 
     def plan(self) -> str:

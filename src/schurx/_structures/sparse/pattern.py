@@ -41,6 +41,10 @@ class Pattern:
         return f"Pattern({self.shape[0]}×{self.shape[1]}, {len(self)} entries)"
 
     @functools.cached_property
+    def is_tridiagonal(self) -> bool:
+        return bool(np.all(np.abs(self.rows - self.cols) <= 1))
+
+    @functools.cached_property
     def diagonal(self) -> Indices:
         """The entries that lie on the diagonal."""
         return np.flatnonzero(self.rows == self.cols).astype(np.int32)
