@@ -238,6 +238,25 @@ def test_models(name, kind, sparse_solver):
         assert (data.theirs(case.design() @ found[0])[2] < 0).any()
 
 
+@exhaustive
+def test_a_disease_map_that_is_factorised_as_one_sparse_precision():
+    n, edges = graphs.grid(17, 17)
+    eye, X = scipy.sparse.eye_array(n), np.c_[np.ones(n), normal(n, seed=1)]
+    field, H = (
+        sx.intrinsic(sx.graph_precision(edges)),
+        scipy.sparse.hstack([eye, eye, X]),
+    )
+    prior = sx.BlockDiag(0.3 * field, sx.Diagonal(0.1, n), sx.flat(np.eye(2)))
+    mode, cov, evidence = sx.laplace(0, prior, H, counts(n).ours)
+    inverse = np.linalg.pinv(graphs.laplacian(n, edges).toarray(), 1e-10)
+    matrix = scipy.linalg.block_diag(0.3 * inverse, 0.1 * np.eye(n), np.zeros((2, 2)))
+    flat = np.eye(len(matrix))[:, -2:]
+    mean, matrix, total = dense_laplace(
+        np.zeros(2 * n + 2), matrix, H.toarray(), counts(n), flat
+    )
+    assert_close((mode, sx.variance(cov), evidence), (mean, matrix.diagonal(), total))
+
+
 def summary(mode, variances, evidence):
     waves = np.sin(1.0 + np.arange(len(mode)))
     return evidence + waves @ mode + waves**2 @ variances
