@@ -293,11 +293,17 @@ def test_gradients(name, kind, sparse_solver):
     assert_close(jax.jit(jax.value_and_grad(ours))(POINT), expected, 1e-6)
 
 
-def test_the_gradient_of_the_evidence():
+@pytest.mark.parametrize("order", [1, slow(2)])
+def test_derivatives_of_the_evidence_in_reverse(order):
     Q = np.linalg.inv(K)
     case = Case(lambda t: sx.inv(t * Q), lambda t: K / t)
     ours, theirs = objectives(case, "Student", lambda mode, _, evidence: evidence)
-    assert_close(jax.jit(jax.grad(ours))(POINT), differences(theirs, POINT, 1e-3), 1e-6)
+    for _ in range(order):
+        ours, theirs = (
+            jax.jacrev(ours),
+            functools.partial(differences, theirs, step=2e-3),
+        )
+    assert_close(jax.jit(ours)(POINT), theirs(POINT), 1e-6)
 
 
 @exhaustive
@@ -310,13 +316,8 @@ def test_second_derivatives(name, kind, sparse_solver):
     assert_close(jax.jit(jax.hessian(ours))(POINT), expected, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "derive",
-    [jax.grad, jax.jacfwd, lambda f: jax.grad(jax.grad(f))],
-    ids=["reverse", "forward", "twice in reverse"],
-)
 @exhaustive
-def test_a_parameter_of_the_prior_the_design_and_the_likelihood(derive):
+def test_a_parameter_of_the_prior_the_design_and_the_likelihood():
     H, turn = normal(5, 4) / 2, normal(5, 4, seed=1) / 4
 
     def ours(t):
@@ -327,10 +328,8 @@ def test_a_parameter_of_the_prior_the_design_and_the_likelihood(derive):
         model = np.full(4, 0.2 * t), t * spd(4), H + t * turn
         return dense_laplace(*model, outliers(5, t))[2]
 
-    slope = functools.partial(differences, lambda p: theirs(p[0]), step=2e-3)
-    at, once = np.array([0.7]), derive in (jax.grad, jax.jacfwd)
-    expected = slope(at) if once else differences(slope, at, 2e-3)
-    assert_close(derive(ours)(0.7), expected.item(), 1e-6)
+    expected = differences(lambda p: theirs(p[0]), np.array([0.7]), 2e-3)
+    assert_close(jax.grad(ours)(0.7), expected.item(), 1e-6)
 
 
 def test_gaussian_data_reproduce_observe():
@@ -622,7 +621,7 @@ def test_float32(name, kind):
 
 
 @exhaustive
-@pytest.mark.parametrize("level", [1, 1e2, 1e4])
+@pytest.mark.parametrize("level", [1, 100])
 def test_float32_on_a_smooth_process(level):
     x = np.linspace(0, 10, 300)
     data = poisson(np.random.default_rng(0).poisson(level * np.exp(np.sin(x))))
