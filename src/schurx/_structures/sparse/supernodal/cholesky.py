@@ -1,5 +1,7 @@
 """What a sparse Cholesky factor gives, under every transformation."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,6 +18,7 @@ from .plan import Plan
 from .sweeps import Slots, Store, Values
 
 Columns = Float[Array, "n k"]
+FEW_COLUMNS = 5
 
 
 class Frozen(NamedTuple):
@@ -88,18 +91,21 @@ def _inverse(frozen: Frozen, values: Values) -> Values:
     return sweeps.pull_back(frozen.plan, _live(frozen, values), None)
 
 
-def _backward(frozen: Frozen, values: Values, z: Slots) -> Slots:
-    return sweeps.backward(frozen.plan, _live(frozen, values), z)
+def _substitute(sweep: Callable, frozen: Frozen, values: Values, b: Slots) -> Slots:
+    """A product with a few columns is slower than as many with one."""
+    run = functools.partial(sweep, frozen.plan, _live(frozen, values))
+    if not 1 < b.shape[1] <= FEW_COLUMNS:
+        return run(b)
+    return lax.map(run, b.T[..., None])[..., 0].T
 
 
-def _forward(frozen: Frozen, values: Values, c: Slots) -> Slots:
-    return sweeps.forward(frozen.plan, _live(frozen, values), c)
+_forward = functools.partial(_substitute, sweeps.forward)
+_backward = functools.partial(_substitute, sweeps.backward)
 
 
 def _root_gradient(frozen: Frozen, values: Values, c: Slots, z: Slots) -> Values:
-    plan, store = frozen.plan, _live(frozen, values)
-    u, x = sweeps.forward(plan, store, c), sweeps.backward(plan, store, z)
-    return sweeps.pull_back(plan, store, sweeps.Draw(z, x, u))
+    draw = sweeps.Draw(z, _backward(frozen, values, z), _forward(frozen, values, c))
+    return sweeps.pull_back(frozen.plan, _live(frozen, values), draw)
 
 
 _LOGDET = Form(_inverse)

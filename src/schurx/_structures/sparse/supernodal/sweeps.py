@@ -5,6 +5,7 @@ tile of each panel, so that all later work is products, and B = −U₁₂ in th
 These passes have forward derivatives only.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ Store = Float[Array, " entries"]
 Values = Float[Array, " nnz"]
 Tiles = Float[Array, "c side side"]
 Slots = Float[Array, "slots k"]
+
+# Inlined late, a pass is optimised once however often a program takes it.
+_one_copy = functools.partial(
+    jax.jit, inline=jax.Inline.XLA_LATE if hasattr(jax, "Inline") else False
+)
 
 
 def _times(a: Array, b: Array) -> Array:
@@ -81,7 +87,7 @@ def _through_front(
     return lax.while_loop(lambda now: jnp.any(now[0] >= 0), one, first)[1]
 
 
-@jax.jit
+@_one_copy
 def eliminate(plan: Plan, values: Values) -> Store:
     """The Cholesky factor of the symmetric part of the matrix; NaN if there is none.
 
@@ -116,7 +122,7 @@ def eliminate(plan: Plan, values: Values) -> Store:
     return sweep(plan, store, pivots=pivots, tiles=tiles, pairs=pairs)
 
 
-@jax.jit
+@_one_copy
 def forward(plan: Plan, factor: Store, b: Slots) -> Slots:
     """U⁻ᵀ b."""
 
@@ -132,7 +138,7 @@ def forward(plan: Plan, factor: Store, b: Slots) -> Slots:
     return sweep(plan, b, pivots=pivots, tiles=tiles)
 
 
-@jax.jit
+@_one_copy
 def backward(plan: Plan, factor: Store, z: Slots) -> Slots:
     """U⁻¹ z."""
 
@@ -157,7 +163,7 @@ class Draw(NamedTuple):
     u: Slots
 
 
-@jax.jit
+@_one_copy
 def pull_back(plan: Plan, factor: Store, draw: Draw | None) -> Values:
     """The gradient Z of a draw's form, or else of logdet: the selected inverse.
 
