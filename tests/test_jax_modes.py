@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
+import scipy.stats
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from structures import STRUCTURES
@@ -127,3 +129,23 @@ def test_concrete_rows_on_an_explicit_axis_stay_there():
     assert x.sharding == rows
     with pytest.raises(ValueError, match="singular"):
         sx.solve(0 * K, jax.device_put(y, rows))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", MODES)
+def test_a_likelihood_with_derivative_rules_of_its_own(mode):
+    def evidence(t, y):
+        def counts(f):
+            return jax.scipy.stats.poisson.logpmf(y, t * jnp.exp(f))
+
+        return sx.laplace(0, [[1.0]], None, counts)[2]
+
+    def by_hand(t, y):
+        x = y - scipy.special.lambertw(t * np.exp(y)).real
+        rate = t * np.exp(x)
+        return scipy.stats.poisson.logpmf(y, rate) - x**2 / 2 - np.log1p(rate) / 2
+
+    ys = np.array([3.0, 0])
+    values, slopes = MODES[mode](jax.value_and_grad(evidence), SCALES, ys[:, None])
+    change = (by_hand(SCALES + 1e-5, ys) - by_hand(SCALES - 1e-5, ys)) / 2e-5
+    assert_close((values, slopes), (by_hand(SCALES, ys), change), 1e-6)

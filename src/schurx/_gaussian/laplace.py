@@ -33,7 +33,7 @@ from .evidence import LOG_2PI, Evidence, Readings
 from .laplace_likelihood import Expansion, Likelihood
 from .laplace_search import NO_MODE, find_mode, times
 from .laplace_widening import Excess, is_urgent, widened
-from .model import _as_design
+from .model import as_design
 from .update import update, verified_prior
 
 MOST_SPARE_ROWS = 1024
@@ -87,7 +87,7 @@ def laplace(
     """
     dtype = common_dtype(loc, cov, H, start)
     mean, cov = as_gaussian(loc, cov, dtype)
-    design, valid = _as_design(H, dtype, cov.shape[0], isinstance(cov, Flat))
+    design, valid = as_design(H, dtype, cov.shape[0], isinstance(cov, Flat))
     m, n = design.shape
     first = None if start is None else as_mean(start, "start", dtype, n).value
     problem = _Problem(mean.value, cov, design, Likelihood.of(log_likelihood, m, dtype))

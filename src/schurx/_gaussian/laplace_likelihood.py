@@ -16,6 +16,7 @@ from .._core.factor import Scalar
 from .._core.module import Module
 from .._core.refusal import Guard, require
 from .._numerics import roundoff
+from .._numerics.programs import evaluate, program_of
 from .evidence import Readings
 
 COUPLED = (
@@ -124,7 +125,7 @@ class Likelihood(Module):
             jnp.asarray(x, variable.aval.dtype) if eqx.is_inexact_array(x) else x  # type: ignore[attr-defined]
             for x, variable in zip(given, jaxpr.invars, strict=True)
         ]
-        return [x.astype(at.dtype) for x in jax.core.eval_jaxpr(jaxpr, [], *arguments)]
+        return [x.astype(at.dtype) for x in evaluate(jaxpr, arguments)]
 
     def __call__(self, at: Readings) -> Expansion:
         return Expansion(at, *self._along(at, jnp.ones_like(at)))
@@ -162,8 +163,7 @@ class Likelihood(Module):
 
 def _without_numbers(traced: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
     """The program, with the arrays and floats in its closure as first arguments."""
-    jaxpr = traced.jaxpr
-    variables, values = list(jaxpr.constvars), list(traced.consts)
+    variables, values = list(traced.constvars), list(traced.consts)
 
     def lifted(atom: Any) -> Any:
         if not isinstance(atom, Literal) or atom.aval.dtype.kind != "f":  # type: ignore[attr-defined]
@@ -172,10 +172,10 @@ def _without_numbers(traced: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
         values.append(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
         return variables[-1]
 
-    equations = [x.replace(invars=list(map(lifted, x.invars))) for x in jaxpr.eqns]
-    info = jaxpr.debug_info.with_unknown_names()
-    inputs = [*variables, *jaxpr.invars]
-    program = Jaxpr([], inputs, jaxpr.outvars, equations, jaxpr.effects, info)
+    equations = [x.replace(invars=list(map(lifted, x.invars))) for x in traced.eqns]
+    program = program_of(
+        traced, [*variables, *traced.invars], equations, traced.outvars
+    )
     return program, [x if isinstance(x, jax.Array) else np.array(x) for x in values]
 
 

@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._core import rules
@@ -59,7 +60,7 @@ def only_if(needed: Bool[Array, ""], compute: Callable[[], T]) -> T:
     traced, shapes = jax.make_jaxpr(jax.checkpoint(compute), return_shape=True)()
     found = rarely(
         needed,
-        lambda: jax.core.eval_jaxpr(traced.jaxpr, traced.consts),
+        lambda: jaxpr_as_fun(traced)(),
         lambda: [jnp.zeros_like(x) for x in jax.tree.leaves(shapes)],
     )
     return jax.tree.unflatten(jax.tree.structure(shapes), found)

@@ -90,7 +90,7 @@ def converted(
 ) -> Model:
     dtype = common_dtype(loc, cov, H, y, noise)
     mean, cov = as_gaussian(loc, cov, dtype, batch=True)
-    design, valid = _as_design(H, dtype, cov.shape[0], isinstance(cov, Flat))
+    design, valid = as_design(H, dtype, cov.shape[0], isinstance(cov, Flat))
     m, cov = design.shape[0], suited_to(design, cov)
     data = as_vectors(y, name, dtype, m)
     if type(design) is Dense and not is_operator(H):
@@ -110,7 +110,7 @@ def suited_to(transform: Operator, cov: Operator) -> Operator:
     return rules.fixed_rows(cov, None) or cov
 
 
-def _as_design(
+def as_design(
     H: MatrixLike | None, dtype: np.dtype, n: int, precise: bool
 ) -> tuple[Operator, Guard]:
     if H is None:

@@ -5,6 +5,9 @@ from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.sharding import use_abstract_mesh
+
+from .promotion import custom_jvp
 
 # These only change how a type says that an array lies on a mesh.
 _CASTS = frozenset({"pvary", "reshard"})
@@ -31,10 +34,55 @@ def bind(origin: Any, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
         pairs = zip(equation.invars, operands, strict=True)
         inputs = {x: value for x, value in pairs if not isinstance(x, Literal)}
         alone = program_of(origin, list(inputs), [equation], equation.outvars)
+        meshes = [x.sharding.mesh for x in _types(alone)]
+        typed = any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes)
+        if typed and primitive.name == "custom_jvp_call":
+            return _with_its_own_rule(alone, [*inputs.values()])
         return jax.core.eval_jaxpr(alone, [], *inputs.values())
     anywhere = dict.fromkeys(options.keys() & {"sharding", "out_sharding"})
     results = primitive.bind(*operands, **(options | anywhere))
     return results if primitive.multiple_results else [results]
+
+
+def _types(program: Jaxpr) -> list[Any]:
+    return [variable.aval for variable in program.invars]
+
+
+def _with_its_own_rule(alone: Jaxpr, arguments: list[Any]) -> list[Any]:
+    """A `custom_jvp`, whose rule must be traced in the types that it was made with."""
+    (equation,), types = alone.eqns, _types(alone)
+    body, floats = (
+        equation.params["call_jaxpr"],
+        [i for i, x in enumerate(types) if x.dtype.kind == "f"],
+    )
+
+    def both(values: list[Any], steps: list[Any]) -> tuple:
+        def run(*some: Any) -> list[Any]:
+            moved = dict(zip(floats, some, strict=True))
+            return jax.core.eval_jaxpr(
+                alone, [], *(moved.get(i, x) for i, x in enumerate(values))
+            )
+
+        return jax.jvp(run, [values[i] for i in floats], steps)
+
+    @custom_jvp
+    def function(*values: Any) -> list[Any]:
+        given = dict(zip(alone.invars, values, strict=True))
+        operands = [
+            x.val if isinstance(x, Literal) else given[x] for x in equation.invars
+        ]
+        return evaluate(body, [*body.consts, *operands])
+
+    @function.defjvp
+    def _(values: tuple, steps: tuple) -> tuple:
+        with use_abstract_mesh(
+            max((x.sharding.mesh for x in types), key=lambda mesh: mesh.size)
+        ):
+            traced = jax.make_jaxpr(both)(types, [types[i] for i in floats])
+        found = evaluate(traced, [*traced.consts, *values, *(steps[i] for i in floats)])
+        return found[: len(alone.outvars)], found[len(alone.outvars) :]
+
+    return function(*arguments)
 
 
 def evaluate(
