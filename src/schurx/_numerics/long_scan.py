@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from . import loops
 from .batching import KERNEL_BYTES
+from .promotion import custom_jvp
 
 # For larger matrices a library's products repay their launch.
 _MOST_ENTRIES = 22**2
@@ -89,7 +90,7 @@ def _in_place(x: Array, copy: Array, index: Array, count: int) -> Array:
     return _with_slope_of(copy, jnp.where(index == count - 1, last, own))
 
 
-@jax.custom_jvp
+@custom_jvp
 def _with_slope_of(copy: Array, values: Array) -> Array:
     """The gradient of a slice would be as long as the whole, for every chunk."""
     return values
