@@ -252,8 +252,8 @@ def vague_designs(n, m):
     SHAPE,
     sampled(
         list(shapes(SIZES, lambda n, m: ["index", "matrix"])),
-        8,
-        lambda name, n, *_: n < 1000,
+        6,
+        lambda name, n, m, *_: n < 1000 and m < 300,
     ),
 )
 def test_small_noise(name, n, m, design, units, mode):

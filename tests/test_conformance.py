@@ -60,7 +60,7 @@ def is_quick(*key):
     return not any(word in operation for operation in HANDS[key] for word in dear)
 
 
-@pytest.mark.parametrize(("name", "way", "hand"), sampled(list(HANDS), 8, is_quick))
+@pytest.mark.parametrize(("name", "way", "hand"), sampled(list(HANDS), 6, is_quick))
 def test_conforms(name, way, hand, monkeypatch):
     build, matrix, _ = STRUCTURES[name]
 

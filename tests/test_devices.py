@@ -77,6 +77,7 @@ def test_four_virtual_devices(tmp_path):
     assert report["memory"] < 0.3
 
 
+@pytest.mark.exhaustive
 def test_two_processes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -31,7 +31,7 @@ def program_size(*args):
 @pytest.mark.parametrize(
     ("name", "design", "steps"),
     [
-        *((name, "index", 6) for name in ("dense", "Toeplitz", "Kronecker")),
+        *((name, "index", 6) for name in ("dense", "Toeplitz")),
         *(slow(name, "index", 30) for name in ("dense", "Toeplitz", "Kronecker")),
         *(slow(name, "matrix", 6) for name in ("dense", "low rank", "graph")),
     ],

@@ -84,6 +84,7 @@ def _smooth_sides(t):
     return first, jnp.eye(4) + (t - 1) * B
 
 
+@pytest.mark.exhaustive
 def test_two_derivatives_with_smooth_sides_and_kronecker_noise():
     y, weights = normal(48), normal(48, seed=1)
 

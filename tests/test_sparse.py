@@ -43,6 +43,7 @@ def test_pinned_beads():
     assert_eager_and_jit(moments, [np.ones(6)], ([4, 5, 6, 7], [7, 13, 13, 7]))
 
 
+@pytest.mark.exhaustive
 def test_exact_sparse_constraints_can_anchor_a_field():
     H = scipy.sparse.csr_array([[1, 0, 0, 0, 0, 1], [-1, 0, 0, 0, 0, 1]])
     mean, cov = sx.observe(ZERO, sx.inv(sx.graph_precision(BEADS)), H, [1, 1])
@@ -219,6 +220,7 @@ def test_each_member_of_a_batch_has_its_own_gaps_and_verdict(small_tree):
         assert_close(mean, expected)
 
 
+@pytest.mark.exhaustive
 def test_derivatives_through_a_tree_of_fronts(small_tree):
     n, edges = small_tree
     x, spread = normal(n), np.exp(normal(len(edges), seed=1))

@@ -137,6 +137,7 @@ def test_tiny_noise_is_as_good_as_none():
     assert_close(posterior(zero, sx.inv(spd(20)), H, y, 1e-12), expected)
 
 
+@pytest.mark.exhaustive
 def test_a_flat_prior_gives_least_squares():
     H, y, flat = normal(30, 3), normal(30, seed=1), sx.inv(np.zeros((3, 3)))
     expected = np.linalg.lstsq(H, y)[0], 0.5 * np.linalg.inv(H.T @ H)
@@ -155,7 +156,7 @@ def test_an_indefinite_precision_is_not_hidden_by_data():
     )
 
 
-@pytest.mark.parametrize("copies", [2, 50])
+@pytest.mark.parametrize("copies", [2, slow(50)])
 def test_repeated_constraints_must_agree(copies):
     H, cov = np.tile(normal(2, 4), (copies, 1)), spd(4)
     y = H @ normal(4, seed=1)

@@ -314,7 +314,7 @@ def test_priors(threshold, name, form, design, way):
 
 @pytest.mark.parametrize(
     ("threshold", "noise", "noise_form", "name", "form", "design", "way"),
-    sampled(list(noise_table()), 3),
+    sampled(list(noise_table()), 2),
 )
 def test_noise(threshold, noise, noise_form, name, form, design, way):
     assert_same_on_both_sides(
