@@ -676,3 +676,22 @@ def test_a_large_model_holds_no_dense_array(name):
         return evidence + sx.variance(cov).sum()
 
     assert largest_array(jax.grad(evidence), 1.0) < n**2 / 10
+
+
+@pytest.mark.parametrize(
+    ("shift", "seed"), [(3000, 3), *(slow(1e4, k) for k in range(5))]
+)
+def test_an_offset_does_not_pass_for_convergence(shift, seed):
+    t = np.arange(40)
+    K = np.exp(-np.abs(t[:, None] - t) / 6)
+    y = np.float32(
+        shift + np.sin(t / 5) + 0.1 * normal(40, seed=seed) + 5 * (t % 7 == 0)
+    )
+    with jax.enable_x64(False):
+        mode = sx.laplace(shift, K, None, lambda f: stats.t.logpdf(y, 3, f, 0.1))[0]
+    x, z = np.float64(mode) - shift, np.float64(y) - shift
+    polished = x
+    for _ in range(500):
+        weights = 4 / (0.03 + (z - polished) ** 2)
+        polished = np.linalg.solve(np.linalg.inv(K) + np.diag(weights), weights * z)
+    assert np.abs(x - polished).max() < 0.01

@@ -411,3 +411,23 @@ def test_a_large_map_is_never_dense():
         return mean, sx.variance(risks), sx.log_evidence(*arguments)
 
     assert largest_array(fit, 1.0, np.ones(n)) < n * n / 20
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("by_index", [False, True])
+def test_a_sum_of_fields_stays_sparse(by_index):
+    n, edges = graphs.grid(65, 65)
+    y, identity = normal(n), scipy.sparse.eye_array(n)
+    H = identity if by_index else (identity + scipy.sparse.eye_array(n, k=1)) / 2
+
+    def results(s):
+        a, b = (sx.inv(sx.graph_precision(edges, s, ground=g)) for g in (0.1, 2))
+        model = 0, sx.add_noise(a + b, 0.2), None if by_index else H, y, 0.1
+        mean, cov = sx.observe(*model)
+        return mean, sx.variance(cov), sx.log_evidence(*model)
+
+    assert largest_array(results, 1.0) < n * n / 10
+    parts = (graphs.laplacian(n, edges, ground=g).toarray() for g in (0.1, 2))
+    K = sum(map(np.linalg.inv, parts)) + 0.2 * eye(n)
+    mean, cov, evidence = dense_observe(0 * y, K, H.toarray(), y, 0.1 * eye(n))
+    assert_close(results(1.0), (mean, np.diag(cov), evidence), 1e-8)

@@ -53,9 +53,15 @@ class Expansion(NamedTuple):
         return jnp.max(jnp.abs(self.at), initial=0)
 
     def is_near(self, other: "Expansion") -> Bool[Array, " m"]:
-        """Whether the two share half their digits."""
-        share = roundoff.epsilon(self.at.dtype) ** 0.5
-        return jnp.abs(other.at - self.at) <= share * self.size()
+        """Whether they differ by round-off, or too little for the likelihood to tell.
+
+        Sharing half their digits is not enough, since an offset lends digits.
+        """
+        eps, gap = roundoff.epsilon(self.at.dtype), jnp.abs(other.at - self.at)
+        weight = jnp.maximum(jnp.abs(self.weight), jnp.abs(other.weight))
+        steepness = jnp.sqrt(weight) + jnp.abs(self.slope) + jnp.abs(other.slope)
+        slight = (gap <= eps**0.5 * self.size()) & (gap * steepness <= 0.02)
+        return slight | (gap <= 2 * eps * jnp.abs(self.at))
 
     def predicts(self, other: "Expansion", share: float) -> Bool[Array, ""]:
         """Whether this quadratic still holds there. On the way to infinity it fails."""

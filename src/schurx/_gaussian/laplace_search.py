@@ -179,7 +179,9 @@ def _reusing(
         decrement = jnp.sum(force * newton.move)
         ahead = likelihood(here.at + newton.move)
         rounding = (decrement <= eps**0.5 * len(force)) | jnp.all(here.is_near(ahead))
-        converged = (decrement <= eps) | (rounding & (decrement >= before))
+        # A move that `H x` is too coarse to make would be tried for ever.
+        least = eps + jnp.sum(weights * (eps * here.at) ** 2)
+        converged = (decrement <= least) | (rounding & (decrement >= before))
         converged &= here.predicts(ahead, eps**0.5)
 
         step = _conjugate(newton, last, force, here.weight)
@@ -218,8 +220,9 @@ def _backtrack(
     At length t the prior's energy has grown by `climb t + stiffness t² / 2`.
     """
     eps = roundoff.epsilon(move.dtype)
-    # The terms of a log-likelihood cancel, so a small gain shows only in its slope.
-    terms = jnp.abs(here.value) + jnp.abs(here.weight) * (1 + here.at**2)
+    # The terms of a log-likelihood cancel, so the gain of a short move shows only in
+    # its slope.
+    terms = jnp.sum(jnp.abs(here.weight) * (1 + here.at**2))
     rise = jnp.abs(jnp.sum(here.slope * move) - climb)
 
     def too_long(carry: tuple[Scalar, Expansion]) -> Flag:
@@ -227,7 +230,8 @@ def _backtrack(
         gain = jnp.sum(there.value - here.value)
         gain -= length * (climb + stiffness * length / 2)
         slope = jnp.sum(there.slope * move) - climb - stiffness * length
-        good = (gain >= -64 * eps * jnp.sum(terms)) & (slope >= -rise / 2)
+        doubt = jnp.sum(jnp.abs(here.value)) + here.predicts(there, 0.5) * terms
+        good = (gain >= -64 * eps * doubt) & (slope >= -rise / 2)
         good |= jnp.all(here.is_near(there))
         least = max(0.5**MOST_HALVINGS, 4 * jnp.finfo(move.dtype).tiny)
         retry = ~(good & there.is_finite()) & (length > least) & jnp.isfinite(climb)

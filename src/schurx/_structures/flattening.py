@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import rules
-from .._core.algebra import add, guarded
+from .._core.algebra import Sum, add, guarded
 from .._core.diagonal import Diagonal
 from .._core.factor import Vector
 from .._core.inverse import Inverse
@@ -30,9 +30,10 @@ from .kronecker import Kronecker
 from .kronecker.sums import Separable
 from .sparse.field import Field, as_field, from_precision, with_few_constraints
 from .sparse.flatten import flattened
-from .sparse.latent import latent_update
+from .sparse.latent import as_mapped, latent_update
 from .sparse.operator import Entries, Sparse, as_sparse, assembled, at_most
 from .sparse.pattern import kronecker
+from .sparse.readout import holds_sparse
 from .sparse.selected import Pairs, inverse_pairs
 
 # Matrices
@@ -130,6 +131,23 @@ def _(cov: BlockDiag, most: int) -> Field:
         cov.shape[0], sum(field.anchors.size for field in fields), most
     )
     return _joined(cov, fields)
+
+
+@as_mapped.register
+def _(prior: Sum, most: int) -> tuple[Sparse | None, Operator]:
+    """Independent fields side by side, and the map that adds them up."""
+
+    def terms(cov: Operator) -> list[Operator]:
+        return [*terms(cov.left), *terms(cov.right)] if isinstance(cov, Sum) else [cov]
+
+    parts, n = terms(prior), prior.shape[0]
+    if not holds_sparse(prior) or sizes.fits_in_reserve(n, n):
+        return None, prior
+    places = np.arange(len(parts) * n)
+    ones = jnp.ones(len(places), prior.dtype)
+    return assembled((n, len(places)), places % n, places, ones), BlockDiag(
+        *parts
+    ).promised()
 
 
 @from_precision.register

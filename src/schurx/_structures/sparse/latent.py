@@ -3,6 +3,7 @@
 The covariance form would take a solve for each reading, and a dense factor of them all.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -35,6 +36,17 @@ from .flatten import if_sparse, times, worthwhile
 from .operator import NotSparse, Sparse, as_sparse
 
 
+@functools.singledispatch
+def as_mapped(prior: Operator, most: int) -> tuple[Sparse | None, Operator]:
+    """The prior as a sparse map, if it needs one, of a field."""
+    return None, prior
+
+
+@as_mapped.register
+def _(prior: Congruence, most: int) -> tuple[Sparse, Operator]:
+    return as_sparse(prior.transform, most), prior.cov
+
+
 class Latent(NamedTuple):
     """The variables are `transform z`, for a field z that the evidence reads."""
 
@@ -55,9 +67,8 @@ class Latent(NamedTuple):
 
     @classmethod
     def _of(cls, prior: Operator, evidence: Evidence, most: int) -> "Latent":
-        transform, data = None, evidence.by_variable() or evidence
-        if isinstance(prior, Congruence):
-            transform, prior = as_sparse(prior.transform, most), prior.cov
+        transform, prior = as_mapped(prior, most)
+        data = evidence.by_variable() or evidence
         most = min(most, worthwhile(prior.shape[0]))
         field = as_field(prior, most)
         precision = as_sparse(field.held, most)
@@ -191,7 +202,8 @@ def _turns_dense(prior: Operator, evidence: Evidence) -> bool:
     if isinstance(design, Dense) or sizes.is_small_graph(min(m, n)):
         return False
     if evidence.rows is not None:
-        return isinstance(prior, Congruence | LatentPosterior)
+        stuck = type(prior) is Sum and not _has_a_fallback(evidence)
+        return stuck or isinstance(prior, Congruence | LatentPosterior)
     if evidence.some_exact and _has_a_fallback(evidence):
         return False
     if isinstance(prior, Inverse):
