@@ -17,6 +17,7 @@ from support import (
     normal,
     spd,
 )
+from tiers import slow
 
 import schurx as sx
 
