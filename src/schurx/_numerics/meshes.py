@@ -49,7 +49,7 @@ def on_any_mesh(run: Run[T], arrays: Arrays, traced: bool) -> tuple[Arrays, T]:
         return lax.pcast(x, tuple(missing), to="varying")
 
     def placed(x: Array) -> Array:
-        spec = PartitionSpec(*map(rows.get, x.shape[:1]))
+        spec = _spec_of(x, rows)
         return varying(
             reshard(x, NamedSharding(mesh, spec)) if mesh.explicit_axes else x
         )
@@ -64,6 +64,10 @@ def on_any_mesh(run: Run[T], arrays: Arrays, traced: bool) -> tuple[Arrays, T]:
     blank = [placed(jnp.zeros(x.shape, x.dtype)) for x in results]
     given = list(map(varying, arrays))
     return deferred(lambda xs: run(xs)[0], manner, jnp.array(True), given, blank), rest
+
+
+def _spec_of(result: Array, rows: dict) -> PartitionSpec:
+    return PartitionSpec(*map(rows.get, result.shape[:1]))
 
 
 def _at_once(
@@ -81,7 +85,7 @@ def _at_once(
     ]
     with jax.set_mesh(relaxed):
         results, rest = run(given)
-    specs = [PartitionSpec(*map(rows.get, x.shape[:1])) for x in results]
+    specs = [_spec_of(x, rows) for x in results]
     return jax.device_put(list(results), [NamedSharding(mesh, x) for x in specs]), rest
 
 

@@ -19,7 +19,7 @@ from ..._core.factor import (
 )
 from ..._numerics import roundoff
 from ..._numerics.batching import proven_or
-from .indexing import add_at, opaque, take
+from .indexing import opaque, take
 from .pattern import Pattern
 from .supernodal.cholesky import Frozen, is_definite, rounding_of
 from .supernodal.plan import Plan, analyse
@@ -49,8 +49,7 @@ def described(pattern: Pattern) -> str:
 
 def _dominates(matrix: "Sparse", margin: Vector) -> Array:
     """Whether the diagonal outweighs the rest of each row, by this share of itself."""
-    sums = add_at(jnp.zeros_like(margin), matrix.indices[0], jnp.abs(matrix.values))
-    return jnp.all(sums < (2 - margin) * matrix.diagonal())
+    return jnp.all(matrix.absolute_row_sums() < (2 - margin) * matrix.diagonal())
 
 
 class SparseFactor(RegularisedFactor):

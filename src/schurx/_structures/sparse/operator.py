@@ -210,6 +210,10 @@ class Sparse(Operator):
         places = opaque(mirror_of(self.pattern))
         return self.values.at[places].get(mode="fill", fill_value=0)
 
+    def absolute_row_sums(self) -> Vector:
+        zeros = jnp.zeros(self.shape[0], self.dtype)
+        return add_at(zeros, self.indices[0], jnp.abs(self.values))
+
     def verify(self, need: Need, rows: Rows) -> Guard:
         (i, j), unit = self.indices, jnp.sqrt(self.magnitude())
         size = jnp.maximum(take(unit, i) * take(unit, j), jnp.abs(self.values))
@@ -218,7 +222,7 @@ class Sparse(Operator):
 
         def semidefinite() -> Array:
             # Springs make a diagonal that dominates its rows, which is proof enough.
-            sums = add_at(jnp.zeros_like(unit), i, jnp.abs(self.values))
+            sums = self.absolute_row_sums()
             dominant = sums <= (2 + roundoff.leeway(self.dtype)) * self.diagonal()
             part = masked(self, rows.mask())
             return proven_or(jnp.all(dominant), lambda: general.has_factor(part))
