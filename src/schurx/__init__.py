@@ -8,12 +8,7 @@ from ._core.low_rank import LowRankUpdate
 from ._core.operator import Operator
 from ._core.refusal import require
 from ._core.rows import Rows
-from ._gaussian.conditioning import (
-    conditional,
-    conditional_variance,
-    marginal,
-    schur_complement,
-)
+from ._gaussian.conditioning import conditional, conditional_variance, marginal
 from ._gaussian.densities import (
     dist_kl_divergence,
     entropy,
@@ -26,6 +21,7 @@ from ._gaussian.evidence import Evidence, Update
 from ._gaussian.laplace import laplace
 from ._gaussian.prediction import predict
 from ._gaussian.roots import root
+from ._gaussian.schur import schur_complement
 from ._gaussian.transform import add_noise, cov_transform, to_expectation, to_natural
 from ._gaussian.update import impute, log_evidence, observe
 from ._linalg.functions import (

@@ -10,13 +10,14 @@ from jaxtyping import Array, Float
 
 from .._numerics import cholesky, dense, roundoff, sizes
 from . import rules
-from .algebra import Congruence, Sum, add
+from .algebra import Sum, add
 from .dense_factor import verify_symmetric
 from .diagonal import Diagonal
 from .factor import Columns, Factor, Need, Scalar, Vector
 from .general import dense_root, densified, verdict
 from .inputs import as_array, as_operator, common_dtype, convert
 from .operator import Operator, for_each_member
+from .products import Congruence
 from .refusal import Guard
 from .rows import Rows
 

@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._numerics.roundoff import epsilon, safe_sqrt, units_of
 from .._numerics.white import white_noise
 from . import rules
-from .algebra import Picker, scale
+from .algebra import scale
 from .factor import Columns, Need, RegularisedFactor, Scalar, Vector
 from .general import verdict
 from .operator import Operator
+from .picker import Picker
 from .refusal import NOT_SEMIDEFINITE, SINGULAR, Guard, require
 from .rows import Rows
 

@@ -15,11 +15,11 @@ from jaxtyping import Array, Bool
 
 from .._numerics import effort, roundoff
 from .._numerics.dense import matmul
-from .algebra import Picker
 from .dense import Dense
 from .factor import Columns, frozen
 from .module import Module
 from .operator import Operator
+from .picker import Picker
 from .refusal import unless_doubtful
 from .rows import Rows
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._numerics import dense, effort, sizes
 from .._numerics.effort import Effort
 from . import rules
-from .algebra import add, congruence, guarded, scale
+from .algebra import add, guarded, scale
 from .dense import Dense, is_dense
 from .diagonal import Diagonal
 from .directions import Directions
@@ -39,6 +39,7 @@ from .inputs import (
 from .inverse import Inverse
 from .low_rank import LowRankUpdate, bare_if_zero
 from .operator import Operator
+from .products import congruence
 from .refusal import NOT_SEMIDEFINITE, Guard, is_traced, require, require_finite
 from .restriction import masked, principal
 from .rows import Rows

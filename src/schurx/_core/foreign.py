@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 
 from .._numerics import roundoff, sizes
 from . import rules
-from .algebra import congruence
 from .dense import Dense
 from .factor import Columns
 from .general import densified
 from .operator import Operator
+from .products import congruence
 
 
 class Foreign(Operator):

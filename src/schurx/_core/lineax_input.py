@@ -8,12 +8,13 @@ import lineax as lx
 import numpy as np
 
 from . import rules
-from .algebra import add, multiply, scale
+from .algebra import add, scale
 from .dense import Dense
 from .diagonal import Diagonal
 from .foreign import Foreign
 from .inputs import as_array, as_operator, convert
 from .operator import Operator
+from .products import multiply
 
 
 @convert.register(lx.AbstractLinearOperator)

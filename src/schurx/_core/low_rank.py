@@ -19,7 +19,7 @@ from .._numerics.roundoff import (
 )
 from .._numerics.white import split, white_noise
 from . import general, rules
-from .algebra import add, congruence, junk_penalty, scale
+from .algebra import add, scale
 from .capacitance_factor import CapacitanceFactor
 from .checked import checked
 from .dense import Dense, is_dense
@@ -38,6 +38,7 @@ from .inputs import (
     real_array,
 )
 from .operator import Operator, for_each_member
+from .products import congruence, junk_penalty
 from .refusal import NOT_SEMIDEFINITE, Guard, guard_of, is_traced, passes, require
 from .restriction import masked, principal
 from .rows import Rows

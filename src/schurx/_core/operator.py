@@ -1,28 +1,28 @@
-"""The base of every structure, and its standing as a lineax operator."""
+"""The base of every structure."""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import lineax as lx
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics import effort, sizes
+from .._numerics import sizes
 from .._numerics.batching import map_chunks, proven_or
-from .._numerics.linear import linear
-from . import general, rules
+from . import general
+from .arithmetic import Arithmetic
 from .arrays import real_array
 from .checked import checked
 from .factor import Columns, Factor, Need, Scalar, Vector
-from .module import Module, pytree_method
-from .refusal import Guard, guard_of, is_traced, refuse_large_dense
+from .linear_map import as_linear_map, checked_product
+from .module import pytree_method
+from .refusal import Guard, refuse_large_dense
 from .rows import Rows
 from .stored import Stored
 
@@ -47,7 +47,7 @@ def _dynamic_fields(kind: type) -> list[str]:
     return [f.name for f in dataclasses.fields(kind) if not f.metadata.get("static")]
 
 
-class Operator(Module, lx.AbstractLinearOperator):
+class Operator(Arithmetic):
     """A real matrix with structure. Subclass it to add a structure of your own.
 
     A subclass gives `shape`, `dtype`, `matmul` and `transpose`. Every other method has
@@ -305,52 +305,6 @@ class Operator(Module, lx.AbstractLinearOperator):
         self.refuse_batch("This")
         return self.transpose()
 
-    # NumPy then leaves `number * operator` and `array + operator` to us.
-    __array_ufunc__ = None
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("An operator is lazy. Call `.as_matrix()` for its entries.")
-
-    def __add__(self, other: Any) -> "Operator":
-        if isinstance(other, lx.AbstractLinearOperator):
-            return rules.conversions(super().__add__(other), None)
-        if np.shape(other) != self.shape:
-            raise ValueError(
-                f"Cannot add shape {np.shape(other)} to an operator of shape "
-                f"{self.shape}. For a variance on the diagonal, use `add_noise`."
-            )
-        self.refuse_batch("This")
-        return rules.sums(self, jnp.asarray(real_array(other, "other")))
-
-    __radd__ = __add__
-
-    def __sub__(self, other: Any) -> "Operator":
-        lazy = isinstance(other, lx.AbstractLinearOperator)
-        return self + -(other if lazy else jnp.asarray(real_array(other, "other")))
-
-    def __rsub__(self, other: Any) -> "Operator":
-        return -self + other
-
-    def __neg__(self) -> "Operator":
-        return self * -1
-
-    def __mul__(self, scalar: Any) -> "Operator":
-        return rules.conversions(super().__mul__(scalar), None)
-
-    def __truediv__(self, scalar: Any) -> "Operator":
-        return rules.conversions(super().__truediv__(scalar), None)
-
-    def __matmul__(self, other: Any) -> Any:
-        if isinstance(other, lx.AbstractLinearOperator):
-            return rules.conversions(super().__matmul__(other), None)
-        columns = jnp.asarray(real_array(other, "other"))
-        return (
-            jax.vmap(self.mv, 1, 1)(columns) if columns.ndim == 2 else self.mv(columns)
-        )
-
-    def __rmatmul__(self, other: Any) -> Array:
-        return (self.T @ jnp.asarray(real_array(other, "other")).T).T
-
     def __repr__(self) -> str:
         rows, columns = self.shape
         lines = [f"{type(self).__name__} {rows}×{columns} {self.dtype}"]
@@ -373,7 +327,7 @@ class Operator(Module, lx.AbstractLinearOperator):
             )
         dtype = jnp.result_type(self.dtype, vector)
         operator = self if dtype == self.dtype else self.astype(dtype)
-        return as_linear_map(_product, operator, vector.astype(dtype))
+        return as_linear_map(checked_product, operator, vector.astype(dtype))
 
     def in_structure(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape[1:], self.dtype)
@@ -400,56 +354,7 @@ class Wrapper(Operator):
         return self.semidefinite or self.parent.symmetric
 
 
-@functools.partial(checked, shortcuts=False)
-def _guarded_product(operator: Operator, vector: Vector) -> tuple[list[Array], Guard]:
-    """NaN calls for a better method if there is one, unless it came from the vector."""
-    product = operator.matmul(vector[:, None])[:, 0]
-    if not effort.requested():
-        return [product], jnp.ones(())
-    return [product], jnp.where(jnp.all(jnp.isfinite(vector)), guard_of(product), 1)
-
-
-def _product(operator: Operator, vector: Vector) -> Vector:
-    return _guarded_product(operator, vector)[0][0]
-
-
-def as_linear_map(function: Callable, operator: Operator, x: Array) -> Array:
-    """`function(operator, x)`, whose transpose is the same of the transpose."""
-    if effort.current() is not None or not is_traced(x):
-        return function(operator, x)
-
-    def transposed(operator: Operator, x: Array) -> Array:
-        other = operator if operator._stored else operator.transpose()
-        return as_linear_map(function, other, x)
-
-    return linear(function, transposed, operator, x)
-
-
-def _tridiagonal(operator: Operator) -> tuple[Array, Array, Array]:
-    matrix = general.densified(operator)
-    return jnp.diagonal(matrix), jnp.diagonal(matrix, -1), jnp.diagonal(matrix, 1)
-
-
 @for_each_member
 @checked
 def diagonal_of(operator: Operator) -> Vector:
     return operator.diagonal()
-
-
-for _unchanged in (lx.linearise, lx.materialise, lx.conj):
-    _unchanged.register(Operator, lambda operator: operator)
-for _unclaimed in (
-    lx.is_diagonal,
-    lx.is_tridiagonal,
-    lx.is_lower_triangular,
-    lx.is_upper_triangular,
-    lx.has_unit_diagonal,
-    lx.is_negative_semidefinite,
-):
-    _unclaimed.register(Operator, lambda operator: False)
-lx.is_symmetric.register(Operator, lambda operator: operator.symmetric)
-lx.is_positive_semidefinite.register(
-    Operator, lambda operator: operator.semidefinite or operator._stored is not None
-)
-lx.diagonal.register(Operator, diagonal_of)
-lx.tridiagonal.register(Operator, _tridiagonal)

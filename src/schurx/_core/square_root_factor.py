@@ -7,13 +7,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._numerics import dense, roundoff, square_root
 from .._numerics.lapack import Square
 from . import rules
-from .algebra import Congruence, Scaled, Sum
+from .algebra import Scaled, Sum
 from .dense_factor import CholeskyFactor
 from .diagonal import Diagonal
 from .factor import Columns, Need, RegularisedFactor, Scalar, Vector, frozen, regularise
 from .inverse import Inverse
 from .low_rank import LowRankUpdate
 from .operator import Operator
+from .products import Congruence
 from .restriction import Masked
 from .zero import Zero
 

@@ -1,4 +1,4 @@
-"""Conditionals, marginals and the Schur complement."""
+"""Conditionals and marginals of a joint distribution."""
 
 from typing import cast
 
@@ -6,19 +6,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core.algebra import Picker, guarded
+from .._core.algebra import guarded
 from .._core.checked import checked
 from .._core.dense import Difference, is_dense
-from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Need, Vector
 from .._core.general import (
     clip_variance,
-    dense_root,
     densified,
-    factor_of,
     verified,
     verified_variances,
 )
+from .._core.indices import as_rows, complement
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -26,14 +24,12 @@ from .._core.inputs import (
     as_covariance,
     as_gaussian,
     as_operator,
-    as_rows,
     as_vectors,
     common_dtype,
-    complement,
 )
 from .._core.inverse import Inverse, precision_factor
-from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
+from .._core.picker import Picker
 from .._core.refusal import (
     Guard,
     guard_of,
@@ -172,49 +168,6 @@ def _marginal(
     # Every hidden node adds its round-off, which must not pass for an anchor.
     result = Difference(valid * schur, True, terms=terms)
     return valid * mean, cov.replace(precision=result)
-
-
-def schur_complement(
-    K_aa: MatrixLike, K_ab: MatrixLike, K_bb: MatrixLike
-) -> LowRankUpdate:
-    """`K_aa − K_ab K_bb⁻¹ K_abᵀ`, as a `LowRankUpdate` over `K_aa`.
-
-    It costs one factorisation of `K_bb` and a solves with it. `K_bb` is positive
-    semidefinite, and `K_aa` keeps its structure.
-
-    Examples:
-        >>> import schurx as sx
-        >>> sx.schur_complement([[2]], [[1]], [[2]]).as_matrix().round(6).tolist()
-        [[1.5]]
-    """
-    dtype = common_dtype(K_aa, K_ab, K_bb)
-    top, bottom = as_covariance(K_aa, "K_aa", dtype), as_covariance(K_bb, "K_bb", dtype)
-    cross = as_operator(K_ab, "K_ab", dtype, (top.shape[0], bottom.shape[0]))
-    return LowRankUpdate(top, *_schur_term(top, cross, bottom))
-
-
-@checked
-def _schur_term(
-    top: Operator, cross: Operator, bottom: Operator
-) -> tuple[Array, Array]:
-    a, b = cross.shape
-    columns = densified(cross).T
-    valid = require_finite(columns, "K_ab")
-    if is_dense(bottom) or b <= a:
-        factor = factor_of(bottom, Need.SEMIDEFINITE) if bottom._stored else None
-        if not isinstance(factor, CholeskyFactor):
-            factor = dense_root(bottom)
-        whitened = factor.whiten(columns)
-        if_singular = top.diagonal() - jnp.sum(whitened**2, axis=0)
-        fits = if_singular >= -roundoff.leeway(top.dtype) * top.magnitude()
-        valid *= require(
-            fits | jnp.all(factor.jitter == 0),
-            "`K_ab` reaches outside the range of a singular `K_bb`.",
-        )
-        return whitened.T, jnp.full(b, -valid, cross.dtype)
-    # The rank is at most a, so a large structured block leaves no b × b trace.
-    explained = factor_of(bottom, Need.SEMIDEFINITE).gram(columns)
-    return jnp.eye(a, dtype=cross.dtype), -valid * explained
 
 
 def conditional_variance(

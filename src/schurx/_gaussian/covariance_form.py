@@ -7,11 +7,12 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import rules
-from .._core.algebra import Congruence, add, congruence
+from .._core.algebra import add
 from .._core.dense import Dense, is_dense
 from .._core.factor import Columns, Factor, Vector, frozen, implicit_solve
 from .._core.general import clip_variance, is_refinable
 from .._core.operator import Operator
+from .._core.products import Congruence, congruence
 from .._core.refusal import Guard, require, unless_cancelled
 from .._core.restriction import Submatrix, masked, submatrix
 from .._core.rows import Rows

@@ -12,13 +12,13 @@ from .._core import rules
 from .._core.checked import checked
 from .._core.factor import Factor, Need, Scalar, Vector
 from .._core.general import factor_of, variances_of, verified
+from .._core.indices import as_mask
 from .._core.inputs import (
     MatrixLike,
     Precise,
     VectorLike,
     as_covariance,
     as_gaussian,
-    as_mask,
     as_mean,
     as_vectors,
     batch_of,

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from .._core.algebra import Picker, guarded
+from .._core.algebra import guarded
 from .._core.diagonal import Diagonal
 from .._core.factor import Columns, Factor, Scalar, Vector
 from .._core.module import Module
 from .._core.operator import Operator
+from .._core.picker import Picker
 from .._core.refusal import SINGULAR, Guard, require
 from .._core.rows import Rows
 from .._numerics import effort

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.algebra import Picker
 from .._core.dense import Dense
 from .._core.dense_factor import CholeskyFactor
 from .._core.diagonal import Diagonal
 from .._core.general import densified
 from .._core.operator import Operator
+from .._core.picker import Picker
 from .._core.refusal import unless_doubtful
 from .._core.rows import Rows
 from .._core.unrounded import as_entries

@@ -48,16 +48,11 @@ from .._numerics import effort, roundoff, sizes
 from .._numerics.batching import each_and_first
 from .._numerics.dense import matmul
 from .covariance_form import Data, innovation_cov
+from .data_factor import data_factor, restored, stored_for
 from .evidence import LOG_2PI, Evidence, Readings, Update, guarded_update
-from .feedback import joined_update, unnested
-from .posterior import (
-    Posterior,
-    Rewritten,
-    data_factor,
-    restored,
-    stored_for,
-    update_in_covariance_form,
-)
+from .feedback import joined_update
+from .posterior import Posterior, Rewritten, update_in_covariance_form
+from .unnesting import unnested
 from .update import closed_form, update
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import general, rules
-from .._core.algebra import Picker, guarded
+from .._core.algebra import guarded
 from .._core.dense import Dense, is_dense
-from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Factor, Need, Scalar, Vector, without_jitter
 from .._core.general import densified, factor_of, verdict
 from .._core.inverse import Inverse, InverseFactor
 from .._core.operator import Operator
+from .._core.picker import Picker
 from .._core.refusal import Guard, about, guard_of, is_within_limit, passes
 from .._core.restriction import masked, principal
 from .._core.rows import Rows
@@ -25,8 +25,8 @@ from .._numerics import effort, sizes
 from .._numerics.batching import rarely
 from .._numerics.effort import Effort
 from .covariance_form import CovarianceForm, innovation_cov
+from .data_factor import data_factor, source_of, stored_for
 from .evidence import Evidence, Update
-from .extension import extended
 from .precision_form import informed, noise_weight, stiffened
 from .square_root_form import SquareRootForm
 from .tall import without_surplus
@@ -63,60 +63,12 @@ def update_in_covariance_form(
     return Update(posterior, log_evidence)
 
 
-def data_factor(prior: Operator, evidence: Evidence, need: Need) -> Factor:
-    """The factor of S."""
-    innovation = innovation_cov(prior, evidence)
-    small = sizes.is_small(innovation.shape[0]) and general.is_refinable(innovation)
-
-    def afresh() -> CholeskyFactor:  # The parts have been verified already.
-        doubtful = small and effort.is_provisional(innovation.dtype, True)
-        matrix, magnitude = densified(innovation), innovation.magnitude()
-        return CholeskyFactor.of(matrix, magnitude, need, doubtful)
-
-    with about("covariance"):
-        if small and effort.is_careful() and not innovation._stored:
-            return SquareRootFactor.of(innovation, need)
-        if evidence.earlier is not None and need.allows_jitter:
-            return extended(innovation, evidence, afresh)
-        if innovation._stored or not (small or isinstance(innovation, Dense)):
-            return factor_of(innovation, need)
-        return afresh()
-
-
-def stored_for(factor: Factor, prior: Operator, model: Evidence) -> Stored | None:
-    """The factor of S as a posterior keeps it, unless it is as quick to make again."""
-    m, n = model.design.shape
-    # Forming S through a matrix is the dear part of a small filter's step.
-    mapped = isinstance(model.design, Dense) and sizes.is_tiny(n)
-    if sizes.is_tiny(m) and not (mapped and effort.assumes()):
-        return None
-    graded = innovation_cov(prior, model)._keeps_digits() or isinstance(prior, Inverse)
-    return Stored.of(factor, _source(prior, model), not graded)
-
-
-def restored(stored: Stored, prior: Operator, model: Evidence) -> Factor:
-    return stored.restore(
-        _source(prior, model), lambda: densified(innovation_cov(prior, model))
-    )
-
-
-def _source(prior: Operator, evidence: Evidence) -> tuple:
-    """The arrays that S is made from."""
-    rows = evidence.rows
-    read = (
-        principal(prior, rows.listed())
-        if rows is not None and is_dense(prior)
-        else prior
-    )
-    return read, evidence.design, evidence.noise, evidence.mask
-
-
 def _solved(
     prior: Operator, evidence: Evidence, stored: Stored | None
 ) -> tuple[Vector | float, CovarianceForm]:
     """The form that this attempt works in, and a shift that it has already made."""
     start: Vector | float = 0.0
-    source = None if stored is None else _source(prior, evidence)
+    source = None if stored is None else source_of(prior, evidence)
     if stored is None:
         evidence = without_surplus(prior, evidence).evidence
     if isinstance(prior, Inverse):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.algebra import Congruence, Sum, add, congruence, guarded
+from .._core.algebra import Sum, add, guarded
 from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Factor, Need, Scalar, Vector, frozen
@@ -21,6 +21,7 @@ from .._core.inverse import (
 )
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
+from .._core.products import Congruence, congruence
 from .._core.refusal import about, require
 from .._core.restriction import Masked, masked, principal, submatrix
 from .._core.rows import Rows

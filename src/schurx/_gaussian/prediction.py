@@ -4,18 +4,15 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from .._core import general
-from .._core.algebra import Picker
 from .._core.checked import checked
 from .._core.diagonal import Diagonal
 from .._core.directions import Directions
 from .._core.factor import Columns, Factor, Need, Scalar, Vector, frozen
 from .._core.flat import Flat, as_directions
-from .._core.general import densified, factor_of, verified, verified_variances
+from .._core.general import factor_of, verified_variances
 from .._core.inputs import (
     MatrixLike,
     Precise,
@@ -27,6 +24,7 @@ from .._core.inputs import (
 )
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
+from .._core.picker import Picker
 from .._core.refusal import (
     Guard,
     about,
@@ -34,17 +32,15 @@ from .._core.refusal import (
     is_diagnosing,
     require,
     require_finite,
-    unless_cancelled,
 )
-from .._core.restriction import principal, submatrix
 from .._core.rows import Rows
 from .._core.stored import Stored
 from .._core.trend import Trend
-from .._numerics import dense, effort, sizes
-from .._numerics.batching import map_chunks
-from .covariance_form import Data, positive
+from .._numerics import effort, sizes
+from .covariance_form import Data
 from .evidence import Evidence
 from .flat_form import estimate
+from .schur import SchurComplement
 
 AS_A_TREND = (
     "`K_ab` cannot hold the flat directions of `K_bb`. Give them as `trend=(F_a, F_b)`."
@@ -159,106 +155,3 @@ def _verify_fit(
         return jnp.asarray(evidence.verify_fit(factor, weights, cov.magnitude()))
 
     return jax.vmap(one, 1)(detrended, weights, data)
-
-
-class SchurComplement(Operator):
-    """`top − cross bottom⁻¹ crossᵀ`, never formed."""
-
-    top: Operator
-    cross: Operator
-    bottom: Operator
-    stored: Stored | None
-    """The factor of `bottom`, unless that holds its own or is quick to factorise."""
-    valid: Scalar
-    _plain = True
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.top.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.top.dtype
-
-    @property
-    def semidefinite(self) -> bool:
-        return True
-
-    def _factor(self) -> Factor:
-        def factorise() -> Factor:
-            if self.stored is not None:
-                return self.stored.restore(self.bottom, lambda: densified(self.bottom))
-            with about("covariance"):
-                return factor_of(self.bottom, Need.SEMIDEFINITE)
-
-        return effort.once((self.bottom, self.stored), factorise)
-
-    def _guard(self) -> Scalar:
-        return 0 * lax.stop_gradient(self.valid) + 1
-
-    def _guarded(self, valid: Guard) -> Operator:
-        return self.replace(valid=self.valid * valid)
-
-    def _with_data(self, variables: Rows) -> Data:
-        return self.cross.block(variables, Rows(self.cross.shape[1])).T
-
-    def _unless_cancelled(self, variances: Vector, variables: Rows) -> Guard:
-        terms, b = variables.take(self.magnitude()), self.cross.shape[1]
-        refinable = general.is_refinable(self.bottom)
-        return self._guard() * unless_cancelled(variances, terms, b, refinable)
-
-    def transpose(self) -> Operator:
-        return self
-
-    def matmul(self, x: Columns) -> Columns:
-        weights = self._factor().solve(self.cross.transpose().matmul(x))
-        return self._guard() * (self.top.matmul(x) - self.cross.matmul(weights))
-
-    def diagonal(self) -> Vector:
-        factor, (a, b) = self._factor(), self.cross.shape
-
-        def explained(index: Array) -> Vector:
-            some = Rows(a, None if len(index) == a else index)
-            return factor.inv_quad(self._with_data(some))
-
-        found = self.top.diagonal() - map_chunks(explained, jnp.arange(a), b)
-        with about("covariance"):
-            floored = positive(found, lax.stop_gradient(self.magnitude()))
-        return self._unless_cancelled(found, Rows(a)) * floored
-
-    def magnitude(self) -> Vector:
-        return self.top.magnitude()
-
-    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
-        if len(rows) < len(columns):
-            return self.block(columns, rows).T
-        own, pull = self.top.block(rows, columns), self._with_data(columns)
-        if rows is not columns:
-            some = submatrix(self.cross, rows, Rows(len(pull)))
-            return self._guard() * (own - some.matmul(self._factor().solve(pull)))
-        block = dense.symmetrize(own) - self._factor().gram(pull)
-        return self._unless_cancelled(dense.diagonal(block), rows) * block
-
-    def submatrix(self, rows: Rows, columns: Rows) -> Operator | None:
-        if rows is not columns:
-            return None
-        cross = submatrix(self.cross, rows, Rows(self.cross.shape[1]))
-        return self.replace(top=principal(self.top, rows), cross=cross)
-
-    def verify(self, need: Need, rows: Rows) -> Guard:
-        valid = self._guard() * verified(self.top, Need.SYMMETRIC, rows)
-        return valid * general.verdict(
-            need, True, lambda: general.block_is_semidefinite(self, rows)
-        )
-
-    def plan(self) -> str:
-        return (
-            f"lazy: products and variances use the factor of the data "
-            f"({self.bottom.plan()}); solves and draws are a {super().plan()}"
-        )
-
-    def _subtracts(self) -> bool:
-        return True
-
-    def _has_cheap_diagonal(self) -> bool:
-        return False

@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core import general, rules
-from .._core.algebra import Congruence
 from .._core.checked import checked
 from .._core.dense import Dense
 from .._core.diagonal import Diagonal
@@ -16,6 +15,7 @@ from .._core.general import densified, root_of
 from .._core.inputs import MatrixLike, as_covariance
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
+from .._core.products import Congruence
 from .._core.refusal import about, guard_of, require
 from .._numerics import sizes
 from .._numerics.dense import matmul

@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.algebra import congruence
 from .._core.dense import Dense
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Need, Scalar, Vector
 from .._core.general import densified, factor_of
 from .._core.inverse import Inverse
 from .._core.operator import Operator
+from .._core.products import congruence
 from .._core.refusal import PRECISION, SINGULAR, about, require
 from .._core.restriction import masked
 from .._core.rows import Rows

@@ -1,6 +1,6 @@
 """Linear maps, added noise, and the natural parameters."""
 
-from .._core.algebra import Congruence, add, congruence, guarded
+from .._core.algebra import add, guarded
 from .._core.checked import checked
 from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
@@ -19,6 +19,7 @@ from .._core.inputs import (
 from .._core.inverse import invert
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
+from .._core.products import Congruence, congruence
 from .._core.refusal import PRECISION, Guard, about, require_finite
 from .._core.unrounded import as_map
 from .._numerics import dense, effort, sizes

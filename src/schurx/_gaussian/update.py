@@ -17,7 +17,6 @@ import numpy as np
 from jax import lax
 
 from .._core import rules, twins
-from .._core.algebra import Congruence, Picker
 from .._core.checked import checked, is_plain
 from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
@@ -32,6 +31,8 @@ from .._core.inputs import (
 )
 from .._core.inverse import Inverse
 from .._core.operator import Operator
+from .._core.picker import Picker
+from .._core.products import Congruence
 from .._core.refusal import Guard, about, is_traced, require_finite, unless_cancelled
 from .._core.restriction import masked
 from .._core.rows import Rows
@@ -39,8 +40,9 @@ from .._core.unrounded import as_entries
 from .._numerics import sizes
 from .covariance_form import read_cov
 from .evidence import Evidence, Update, guarded_update, pooled
-from .model import Model, converted, for_each_data_set, padded
+from .model import Model, converted, for_each_data_set
 from .noise import NoiseLike, verified_noise
+from .padding import padded
 from .posterior import update_in_covariance_form
 from .precision_form import update_in_precision_form
 from .tall import compressed

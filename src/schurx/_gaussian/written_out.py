@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import lax
 
-from .._core.algebra import Congruence
 from .._core.dense import Dense
 from .._core.factor import Need
 from .._core.general import densified, verified
 from .._core.operator import Operator
+from .._core.products import Congruence
 from .._core.refusal import NOT_SEMIDEFINITE, about, require, unless_doubtful
 from .._numerics import cholesky, dense, effort, lapack, roundoff, square_root
 from .._numerics.effort import Effort

@@ -11,13 +11,13 @@ from .._core.checked import checked
 from .._core.factor import Need, Scalar, Vector
 from .._core.flat import Flat, flat
 from .._core.general import factor_of, flattened
+from .._core.indices import as_rows
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
     as_array,
     as_covariance,
     as_operator,
-    as_rows,
     as_square,
     common_dtype,
     expect_shape,
@@ -25,7 +25,8 @@ from .._core.inputs import (
     real_array,
 )
 from .._core.inverse import Inverse, invert
-from .._core.operator import Operator, as_linear_map, diagonal_of
+from .._core.linear_map import as_linear_map
+from .._core.operator import Operator, diagonal_of
 from .._core.refusal import PRECISION, Guard, about, guard_of, is_traced, require_finite
 from .._core.restriction import masked
 from .._core.rows import Rows

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from .._core import rules
-from .._core.algebra import congruence, scale
+from .._core.algebra import scale
 from .._core.diagonal import Diagonal
 from .._core.general import densified
 from .._core.operator import Operator
+from .._core.products import congruence
 from .._numerics import dense
 from .._numerics.dense import stacked_matmul as times
 from .block_diag import BlockDiag

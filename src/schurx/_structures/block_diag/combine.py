@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import jax
 
 from ..._core import rules
-from ..._core.algebra import Picker, add, congruence, guarded, multiply
+from ..._core.algebra import add, guarded
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Scalar, Vector
 from ..._core.inverse import Inverse
 from ..._core.operator import Operator
+from ..._core.picker import Picker
+from ..._core.products import congruence, multiply
 from ..._core.refusal import guard_of
 from ..._core.restriction import Masked
 from ..._core.rows import Rows

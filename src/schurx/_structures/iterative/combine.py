@@ -4,11 +4,12 @@ import jax
 from jax import lax
 
 from ..._core import rules
-from ..._core.algebra import add, congruence, multiply
+from ..._core.algebra import add
 from ..._core.factor import Vector
 from ..._core.flat import Flat, convert_with_flat_outside, moved_out
 from ..._core.inputs import convert
 from ..._core.operator import Operator
+from ..._core.products import congruence, multiply
 from ..._gaussian.covariance_form import VarianceRequest
 from .factor import is_worth_estimating, mean_square
 from .operator import Iterative, bare

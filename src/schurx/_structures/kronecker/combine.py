@@ -6,12 +6,13 @@ import math
 import jax.numpy as jnp
 
 from ..._core import rules
-from ..._core.algebra import add, congruence, multiply, scale
+from ..._core.algebra import add, scale
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Need, Scalar, Vector
 from ..._core.general import factor_of
 from ..._core.inverse import Inverse, invert
 from ..._core.operator import Operator
+from ..._core.products import congruence, multiply
 from ..._gaussian.covariance_form import VarianceRequest
 from ..._numerics.loops import total
 from ..._numerics.roundoff import raised_to

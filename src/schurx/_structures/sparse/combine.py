@@ -4,12 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._core import rules
-from ..._core.algebra import add, congruence
+from ..._core.algebra import add
 from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Need, Scalar, Vector
 from ..._core.general import densified, factor_of, verified
 from ..._core.operator import Operator
+from ..._core.products import congruence
 from ..._core.refusal import is_within_limit, refuse_large_dense, require
 from ..._core.restriction import masked
 from ..._core.rows import Rows

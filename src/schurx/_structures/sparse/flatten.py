@@ -9,11 +9,13 @@ import lineax as lx
 import numpy as np
 
 from ..._core import general, rules
-from ..._core.algebra import Congruence, Picker, Product, Scaled, Sum, add, multiply
+from ..._core.algebra import Scaled, Sum, add
 from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
 from ..._core.inputs import as_array, convert
 from ..._core.operator import Operator
+from ..._core.picker import Picker
+from ..._core.products import Congruence, Product, multiply
 from ..._core.refusal import is_traced
 from ..._core.restriction import Masked, Submatrix
 from ..._core.rows import Rows

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..._core import rules
-from ..._core.algebra import Congruence, Sum, congruence, guarded
+from ..._core.algebra import Sum, guarded
 from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Factor, Need, Scalar, Vector
 from ..._core.general import factor_of, holding
 from ..._core.inverse import Inverse, precision_factor
 from ..._core.operator import Operator
+from ..._core.products import Congruence, congruence
 from ..._core.refusal import Guard, guard_of, unless_doubtful
 from ..._core.rows import Rows
 from ..._gaussian.constrained import Constrained, under_constraints

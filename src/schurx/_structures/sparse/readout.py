@@ -6,12 +6,14 @@ import numpy as np
 from jax import lax
 
 from ..._core import general, rules
-from ..._core.algebra import Congruence, Picker, Sum, congruence
+from ..._core.algebra import Sum
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector
 from ..._core.flat import Flat
 from ..._core.inverse import Inverse
 from ..._core.operator import Operator
+from ..._core.picker import Picker
+from ..._core.products import Congruence, congruence
 from ..._core.refusal import Guard, require, unless_cancelled
 from ..._core.restriction import Masked, Submatrix
 from ..._core.rows import Rows

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..._core.algebra import Picker
 from ..._core.diagonal import Diagonal
 from ..._core.operator import Operator
+from ..._core.picker import Picker
 from ..._core.refusal import Guard, require
 from ..._numerics import cholesky, dense, effort, roundoff
 from ..._numerics.batching import all_hold

@@ -1,0 +1,66 @@
+"""Python's arithmetic on an operator, with lineax's operators or with arrays."""
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jaxtyping import Array
+
+from . import rules
+from .arrays import real_array
+from .module import Module
+
+if TYPE_CHECKING:
+    from .operator import Operator
+
+
+class Arithmetic(Module, lx.AbstractLinearOperator):
+    """lineax checks the operands, and its lazy result then becomes one of ours."""
+
+    # NumPy then leaves `number * operator` and `array + operator` to us.
+    __array_ufunc__ = None
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("An operator is lazy. Call `.as_matrix()` for its entries.")
+
+    def __add__(self, other: Any) -> "Operator":
+        if isinstance(other, lx.AbstractLinearOperator):
+            return rules.conversions(super().__add__(other), None)
+        shape = self.out_size(), self.in_size()
+        if np.shape(other) != shape:
+            raise ValueError(
+                f"Cannot add shape {np.shape(other)} to an operator of shape "
+                f"{shape}. For a variance on the diagonal, use `add_noise`."
+            )
+        return rules.sums(self, jnp.asarray(real_array(other, "other")))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "Operator":
+        lazy = isinstance(other, lx.AbstractLinearOperator)
+        return self + -(other if lazy else jnp.asarray(real_array(other, "other")))
+
+    def __rsub__(self, other: Any) -> "Operator":
+        return -self + other
+
+    def __neg__(self) -> "Operator":
+        return self * -1
+
+    def __mul__(self, scalar: Any) -> "Operator":
+        return rules.conversions(super().__mul__(scalar), None)
+
+    def __truediv__(self, scalar: Any) -> "Operator":
+        return rules.conversions(super().__truediv__(scalar), None)
+
+    def __matmul__(self, other: Any) -> Any:
+        if isinstance(other, lx.AbstractLinearOperator):
+            return rules.conversions(super().__matmul__(other), None)
+        columns = jnp.asarray(real_array(other, "other"))
+        return (
+            jax.vmap(self.mv, 1, 1)(columns) if columns.ndim == 2 else self.mv(columns)
+        )
+
+    def __rmatmul__(self, other: Any) -> Array:
+        return (self.T @ jnp.asarray(real_array(other, "other")).T).T
