@@ -26,7 +26,7 @@ from .._core.inputs import MatrixLike, VectorLike, as_gaussian, as_mean, common_
 from .._core.operator import Operator
 from .._core.refusal import Guard, guard_of, is_traced, require, require_finite
 from .._core.rows import Rows
-from .._numerics import deferred, roundoff, sizes
+from .._numerics import deferred, effort, roundoff, sizes
 from .._numerics.deferred import Arrays, moving, put
 from .._numerics.promotion import custom_jvp
 from .evidence import LOG_2PI, Evidence, Readings
@@ -44,6 +44,8 @@ class _Problem(NamedTuple):
     cov: Operator
     design: Operator
     likelihood: Likelihood
+    rest: Readings | float = 0.0
+    """What float32 has rounded off `H x` at the mode."""
 
 
 class _Approximation(NamedTuple):
@@ -92,7 +94,8 @@ def laplace(
     first = None if start is None else as_mean(start, "start", dtype, n).value
     problem = _Problem(mean.value, cov, design, Likelihood.of(log_likelihood, m, dtype))
 
-    at, wanted = _search(*frozen((problem, first)), valid)
+    at, rest, wanted = _search(*frozen((problem, first)), valid)
+    problem = problem._replace(rest=rest)
     if is_traced((at, problem)):
         return _at_the_mode(at, problem, _spare_room(problem))[1:]
     room = min(sizes.rounded_up(int(wanted)), m) if wanted else 0
@@ -121,9 +124,9 @@ def _shares(values: Readings) -> Readings:
 @functools.partial(checked, shortcuts=False)
 def _search(
     problem: _Problem, start: Vector | None, valid: Guard
-) -> tuple[Readings, Int[Array, ""]]:
-    """`H x` at the mode, and how many rows need room: 1 for a bare slope."""
-    loc, prior, design, likelihood = problem
+) -> tuple[Readings, Readings, Int[Array, ""]]:
+    """`H x` at the mode in two parts, and the rows that need room: 1 for a slope."""
+    loc, prior, design, likelihood, _ = problem
     design = formed_if_short(design, prior)
     origin = times(design, loc)
     valid *= require_finite(loc, "loc") * require_finite(origin, "H")
@@ -137,14 +140,17 @@ def _search(
     forced = jnp.any(~_roles(here)[1] & (here.slope != 0))
     urgency = _shares(-here.weight)
     faint = jnp.minimum(jnp.maximum(jnp.sum(urgency > 0), forced), _spare_room(problem))
-    return valid * found * here.at, jnp.maximum(jnp.sum(is_urgent(urgency)), faint)
+    kind = jnp.finfo(effort.input_dtype(origin.dtype))
+    at = valid * found * lax.reduce_precision(here.at, kind.nexp, kind.nmant)
+    return at, here.at - at, jnp.maximum(jnp.sum(is_urgent(urgency)), faint)
 
 
 @functools.partial(checked, shortcuts=False)
 def _approximate(at: Readings, problem: _Problem, room: int) -> _Approximation:
     """The prior times the likelihood's quadratic expansion at `at`, integrated."""
-    loc, prior, design, likelihood = problem
-    design, here = formed_if_short(design, prior), likelihood(at)
+    loc, prior, design, likelihood, lost = problem
+    design, at = formed_if_short(design, prior), at + lost
+    here = likelihood(at)
     fixed = frozen(here)
     weighed, read = _roles(fixed)
     read = read if room else weighed
@@ -174,6 +180,7 @@ def _approximate(at: Readings, problem: _Problem, room: int) -> _Approximation:
     fitted = times(design, mode)
     holds = fixed.predicts(frozen(likelihood)(lax.stop_gradient(fitted)), 0.01)
     valid = guard_of(at) * guard_of(total) * require(holds, NO_MODE)
+    valid *= fixed.verify_resolved()
     return _Approximation(
         valid * fitted, valid * mode, guarded(cov, valid), valid * total
     )

@@ -14,9 +14,11 @@ from jaxtyping import Array, Bool
 
 from .._core.factor import Scalar
 from .._core.module import Module
-from .._core.refusal import Guard, require
+from .._core.refusal import Guard, require, unless_cancelled
 from .._numerics import roundoff
-from .._numerics.programs import evaluate, program_of
+from .._numerics.deferred import Arrays, deferred
+from .._numerics.fallback import InFloat64
+from .._numerics.programs import bind, bind_in_float64, evaluate, program_of
 from .evidence import Readings
 
 COUPLED = (
@@ -52,6 +54,11 @@ class Expansion(NamedTuple):
     def size(self) -> Scalar:
         return jnp.max(jnp.abs(self.at), initial=0)
 
+    def verify_resolved(self) -> Guard:
+        """Doubt a point that is rounded by much of the likelihood's own width."""
+        widths = lax.stop_gradient(jnp.abs(self.at) * jnp.sqrt(jnp.abs(self.weight)))
+        return unless_cancelled(jnp.ones_like(widths), widths)
+
     def is_near(self, other: "Expansion") -> Bool[Array, " m"]:
         """Whether they differ by round-off, or too little for the likelihood to tell.
 
@@ -61,7 +68,8 @@ class Expansion(NamedTuple):
         weight = jnp.maximum(jnp.abs(self.weight), jnp.abs(other.weight))
         steepness = jnp.sqrt(weight) + jnp.abs(self.slope) + jnp.abs(other.slope)
         slight = (gap <= eps**0.5 * self.size()) & (gap * steepness <= 0.02)
-        return slight | (gap <= 2 * eps * jnp.abs(self.at))
+        spacing = roundoff.arithmetic_epsilon(gap.dtype) * jnp.abs(self.at)
+        return slight | (gap <= 2 * spacing)
 
     def predicts(self, other: "Expansion", share: float) -> Bool[Array, ""]:
         """Whether this quadratic still holds there. On the way to infinity it fails."""
@@ -79,6 +87,17 @@ class _Program:
     jaxpr: Jaxpr = dataclasses.field(compare=False)
     text: str = dataclasses.field(repr=False)
     constants: tuple[bytes, ...] = dataclasses.field(repr=False)
+
+    def __call__(self, arrays: Arrays) -> list[Readings]:
+        """In float64. The last two arrays are a point and a step."""
+        types = [x.aval.dtype for x in self.jaxpr.invars]  # type: ignore[attr-defined]
+        own = [
+            x.astype(dtype) if eqx.is_inexact_array(x) else x
+            for x, dtype in zip(arrays[:-2], types, strict=False)
+        ]
+        apply = bind if types[-1] == np.float64 else bind_in_float64
+        found = evaluate(self.jaxpr, [*own, *arrays[-2:]], apply)
+        return [x.astype(np.float64) for x in found]
 
 
 class Likelihood(Module):
@@ -125,13 +144,12 @@ class Likelihood(Module):
         return cls(tuple(x.astype(dtype) if cast else x for x, cast in pairs), program)
 
     def _along(self, at: Readings, step: Readings) -> list[Readings]:
-        """It keeps its own types in an attempt that has wider ones."""
-        jaxpr, given = self.program.jaxpr, (*self.parameters, at, step)
-        arguments = [
-            jnp.asarray(x, variable.aval.dtype) if eqx.is_inexact_array(x) else x  # type: ignore[attr-defined]
-            for x, variable in zip(given, jaxpr.invars, strict=True)
-        ]
-        return [x.astype(at.dtype) for x in evaluate(jaxpr, arguments)]
+        """Always in float64, since the terms of a log-likelihood cancel."""
+        arrays = [*self.parameters, at, step]
+        if at.dtype == np.float64:
+            return self.program(arrays)
+        like = [jnp.zeros_like(at)] * 3
+        return list(deferred(self.program, InFloat64(()), jnp.array(True), arrays, like))
 
     def __call__(self, at: Readings) -> Expansion:
         return Expansion(at, *self._along(at, jnp.ones_like(at)))

@@ -119,6 +119,7 @@ def find_mode(
     first = _State(here, zeros, known, infinite, jnp.array(False), jnp.array(0))
     last = lax.while_loop(unfinished, factorise_and_step, first)
     valid *= likelihood.verify_separate(last.here.at) * guard_of(last.decrement)
+    valid *= last.here.verify_resolved()
     return last.here, valid * require(last.converged, NO_MODE)
 
 
@@ -180,7 +181,8 @@ def _reusing(
         ahead = likelihood(here.at + newton.move)
         rounding = (decrement <= eps**0.5 * len(force)) | jnp.all(here.is_near(ahead))
         # A move that `H x` is too coarse to make would be tried for ever.
-        least = eps + jnp.sum(weights * (eps * here.at) ** 2)
+        spacing = roundoff.arithmetic_epsilon(weights.dtype) * here.at
+        least = eps + jnp.sum(weights * spacing**2)
         converged = (decrement <= least) | (rounding & (decrement >= before))
         converged &= here.predicts(ahead, eps**0.5)
 

@@ -4,13 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import use_abstract_mesh
 
 from .promotion import custom_jvp
 
 # These only change how a type says that an array lies on a mesh.
 _CASTS = frozenset({"pvary", "reshard"})
+# The endings of operations whose types are fixed outside the program.
+_TYPED = "call", "callback", "bitcast_convert_type"
 
 
 def opened(traced: Any) -> Jaxpr:
@@ -31,24 +35,48 @@ def bind(origin: Any, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     """One equation, with no regard for the mesh on which it was traced."""
     primitive, options = equation.primitive, equation.params
     if primitive.name.startswith("custom_"):  # Its rules are bound in its own way.
-        pairs = zip(equation.invars, operands, strict=True)
-        inputs = {x: value for x, value in pairs if not isinstance(x, Literal)}
-        alone = program_of(origin, list(inputs), [equation], equation.outvars)
+        alone, arguments = _alone(origin, equation, operands)
         meshes = [x.sharding.mesh for x in _types(alone)]
         typed = any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes)
         if typed and primitive.name == "custom_jvp_call":
-            return _with_its_own_rule(alone, [*inputs.values()])
-        return jax.core.eval_jaxpr(alone, [], *inputs.values())
+            return _with_its_own_rule(alone, arguments, bind)
+        return jax.core.eval_jaxpr(alone, [], *arguments)
     anywhere = dict.fromkeys(options.keys() & {"sharding", "out_sharding"})
     results = primitive.bind(*operands, **(options | anywhere))
     return results if primitive.multiple_results else [results]
+
+
+def bind_in_float64(origin: Any, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """The same with float64 for float32, except in loops, branches and callbacks."""
+    name, options, narrow = equation.primitive.name, equation.params, np.dtype("float32")
+
+    def cast(values: list[Any], variables: Sequence, dtype: type) -> list[Any]:
+        pairs = zip(values, variables, strict=True)
+        return [jnp.asarray(x, dtype) if v.aval.dtype == narrow else x for x, v in pairs]
+
+    wide = cast(operands, equation.invars, np.float64)
+    if name == "custom_jvp_call":
+        return _with_its_own_rule(*_alone(origin, equation, wide), bind_in_float64)
+    if name.endswith(_TYPED) or any(jaxprs_in_params(options)):
+        results = bind(origin, equation, cast(operands, equation.invars, np.float32))
+        return cast(results, equation.outvars, np.float64)
+    types = {key: np.dtype("float64") for key, x in options.items() if x is narrow}
+    return bind(origin, equation.replace(params=options | types), wide)
+
+
+def _alone(origin: Any, equation: JaxprEqn, operands: list[Any]) -> tuple[Jaxpr, list]:
+    """A program of one equation, and its arguments."""
+    pairs = zip(equation.invars, operands, strict=True)
+    inputs = {x: value for x, value in pairs if not isinstance(x, Literal)}
+    alone = program_of(origin, list(inputs), [equation], equation.outvars)
+    return alone, [*inputs.values()]
 
 
 def _types(program: Jaxpr) -> list[Any]:
     return [variable.aval for variable in program.invars]
 
 
-def _with_its_own_rule(alone: Jaxpr, arguments: list[Any]) -> list[Any]:
+def _with_its_own_rule(alone: Jaxpr, arguments: list, apply: Callable) -> list[Any]:
     """A `custom_jvp`, whose rule must be traced in the types that it was made with."""
     (equation,), types = alone.eqns, _types(alone)
     body, floats = (
@@ -71,7 +99,7 @@ def _with_its_own_rule(alone: Jaxpr, arguments: list[Any]) -> list[Any]:
         operands = [
             x.val if isinstance(x, Literal) else given[x] for x in equation.invars
         ]
-        return evaluate(body, [*body.consts, *operands])
+        return evaluate(body, [*body.consts, *operands], apply)
 
     @function.defjvp
     def _(values: tuple, steps: tuple) -> tuple:
@@ -79,7 +107,8 @@ def _with_its_own_rule(alone: Jaxpr, arguments: list[Any]) -> list[Any]:
             max((x.sharding.mesh for x in types), key=lambda mesh: mesh.size)
         ):
             traced = jax.make_jaxpr(both)(types, [types[i] for i in floats])
-        found = evaluate(traced, [*traced.consts, *values, *(steps[i] for i in floats)])
+        given = [*traced.consts, *values, *(steps[i] for i in floats)]
+        found = evaluate(traced, given, apply)
         return found[: len(alone.outvars)], found[len(alone.outvars) :]
 
     return function(*arguments)
