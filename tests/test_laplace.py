@@ -160,6 +160,19 @@ def flat_walk(t):
     return sx.StateSpace([[1.0]], t * jnp.ones((1, 1)), sx.flat([1.0]), steps=N)
 
 
+LEVEL_AND_SLOPE = np.array([[1.0, 1.0], [0.0, 1.0]])
+
+
+def smooth_trend(t):
+    return sx.StateSpace(LEVEL_AND_SLOPE, t * np.diag([0, 0.1]), np.eye(2), steps=N)
+
+
+def dense_smooth_trend(t):
+    power = functools.partial(np.linalg.matrix_power, LEVEL_AND_SLOPE)
+    paths = np.block([[(i >= j) * power(i - j) for j in STEPS] for i in STEPS])
+    return paths * np.r_[1, 1, np.tile([0, 0.1 * t], N - 1)] @ paths.T
+
+
 def disease_map(t):
     independent = sx.Diagonal(0.3 * jnp.ones(5))
     return sx.BlockDiag(t * icar(1.0), independent, sx.flat(np.eye(2)))
@@ -214,6 +227,7 @@ MODELS = {
     "flat start": Case(
         flat_walk, lambda t: t * np.minimum.outer(STEPS, STEPS), None, np.ones((N, 1))
     ),
+    "smooth trend": Case(smooth_trend, dense_smooth_trend, 2 * np.r_[STEPS, 1, 1, 4]),
     "disease map": Case(
         disease_map,
         dense_disease_map,
@@ -695,3 +709,25 @@ def test_an_offset_does_not_pass_for_convergence(shift, seed):
         weights = 4 / (0.03 + (z - polished) ** 2)
         polished = np.linalg.solve(np.linalg.inv(K) + np.diag(weights), weights * z)
     assert np.abs(x - polished).max() < 0.01
+
+
+@exhaustive
+@pytest.mark.parametrize("name", ["chain", "flat chain", "blocks"])
+def test_any_number_of_negative_weights(name):
+    """Against the same prior as one precision, which takes them in its entries."""
+    T, is_flat = 8000, name == "flat chain"
+    data, path = outliers(T, 0.3), np.c_[np.arange(T - 1), np.arange(1, T)]
+    ground = (1e-9 if is_flat else 1) * np.eye(1, T)[0]
+    field = sx.inv(sx.graph_precision(path, 10.0, ground=ground))
+    model = sx.StateSpace([[1]], [[0.1]], sx.flat([1]) if is_flat else [[1]], steps=T)
+    H = scipy.sparse.eye_array(T, T + 2) if name == "blocks" else None
+    model = model if H is None else sx.BlockDiag(field, np.eye(2))
+
+    def fit(prior, H):
+        mode, cov, evidence = sx.laplace(0, prior, H, data.ours)
+        return mode[:T], sx.variance(cov)[:T], evidence
+
+    *expected, evidence = fit(field, None)
+    assert np.sum(data.theirs(expected[0])[2] < 0) > 1024
+    evidence += is_flat * np.log(2e9 * np.pi) / 2
+    assert_close(jax.jit(lambda: fit(model, H))(), (*expected, evidence), 1e-6)

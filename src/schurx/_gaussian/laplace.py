@@ -30,9 +30,10 @@ from .._numerics import deferred, effort, roundoff, sizes
 from .._numerics.deferred import Arrays, moving, put
 from .._numerics.promotion import custom_jvp
 from .evidence import LOG_2PI, Evidence, Readings
+from .laplace_excess import Excess, is_urgent
 from .laplace_likelihood import Expansion, Likelihood
 from .laplace_search import NO_MODE, find_mode, times
-from .laplace_widening import Excess, is_urgent, widened
+from .laplace_widening import widened
 from .model import as_design
 from .update import update, verified_prior
 

@@ -148,8 +148,8 @@ class Likelihood(Module):
         arrays = [*self.parameters, at, step]
         if at.dtype == np.float64:
             return self.program(arrays)
-        like = [jnp.zeros_like(at)] * 3
-        return list(deferred(self.program, InFloat64(()), jnp.array(True), arrays, like))
+        always, like = jnp.array(True), [jnp.zeros_like(at)] * 3
+        return list(deferred(self.program, InFloat64(()), always, arrays, like))
 
     def __call__(self, at: Readings) -> Expansion:
         return Expansion(at, *self._along(at, jnp.ones_like(at)))

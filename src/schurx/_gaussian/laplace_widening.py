@@ -1,13 +1,12 @@
-"""Negative weights, which no noise can stand for: `Σ⁻¹` becomes `Σ⁻¹ − Hᵀ E H`.
+"""The posterior of `laplace`, widened by the weights that are negative.
 
-A precision takes them in its entries. Any other covariance gains the low rank
-`V (I − E H V)⁻¹ E Vᵀ` with `V = Σ Hᵀ`, in a branch that runs only if there are any.
+A structure that cannot absorb them gains the low rank `V (I − E H V)⁻¹ E Vᵀ` with
+`V = Σ Hᵀ`. Either is a branch that runs only if there are any.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -17,41 +16,39 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from .._core import rules
 from .._core.algebra import guarded
 from .._core.dense_factor import CholeskyFactor
-from .._core.diagonal import Diagonal
 from .._core.factor import Columns, Factor, Need, Scalar, Vector
 from .._core.flat import Flat, moved_out
 from .._core.general import factor_of, verified
-from .._core.inverse import Inverse, precision_factor
 from .._core.low_rank import LowRankUpdate
-from .._core.module import Module
 from .._core.operator import Operator, Wrapper
 from .._core.refusal import (
     Guard,
     guard_of,
-    is_diagnosing,
-    passes,
     refuse_large_dense,
     require,
 )
 from .._core.rows import Rows
 from .._core.zero import Zero
-from .._numerics import dense, lu, roundoff, white
+from .._numerics import dense, lu, roundoff, sizes, white
 from .._numerics.batching import rarely
 from .._numerics.dense import matmul
 from .evidence import Evidence, Readings, Update
+from .laplace_excess import (
+    Absorbed,
+    Excess,
+    absorptions,
+    at_a_maximum,
+    in_its_entries,
+    is_urgent,
+)
 from .laplace_search import times
-from .precision_form import informed
 from .update import update
 
 T = TypeVar("T")
 
-NOT_A_MAXIMUM = (
-    "The search ended where the log posterior is level but is not at a maximum, so "
-    "there is no Gaussian approximation. Give a `start` that breaks the symmetry."
-)
 TOO_MANY = (
     "More than {} entries have negative curvature, and a solve for each would pass the "
-    "limit on memory. Give the prior as a precision."
+    "limit on memory. A sparse precision or a `StateSpace` takes any number."
 )
 
 
@@ -64,27 +61,6 @@ def only_if(needed: Bool[Array, ""], compute: Callable[[], T]) -> T:
         lambda: [jnp.zeros_like(x) for x in jax.tree.leaves(shapes)],
     )
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
-
-
-def is_urgent(share: Readings) -> Bool[Array, " m"]:
-    """A saturated likelihood has any number of weights that are only round-off."""
-    return share > 64 * roundoff.epsilon(share.dtype)
-
-
-class Excess(Module):
-    """What is to be taken from the weight of each row of a design."""
-
-    design: Operator
-    amounts: Readings
-    urgency: Readings
-    """The amount or its derivative, as a share of the largest that any weight has."""
-    room: int = eqx.field(static=True)
-    """How many rows a low rank can take."""
-
-    def force(self, x: Columns) -> Columns:
-        return self.design.transpose().matmul(
-            self.amounts[:, None] * self.design.matmul(x)
-        )
 
 
 class _LowRank(NamedTuple):
@@ -107,10 +83,7 @@ class _LowRank(NamedTuple):
         rows = Rows(len(amounts), index, urgency[index] > 0)
         taken = rows.mask().flags() | ~is_urgent(urgency)
         valid = require(taken, TOO_MANY.format(excess.room))
-        if isinstance(cov, Flat):
-            reached = cov.directions.through(design).reached()
-            valid *= require(~(reached & (amounts > 0)), NOT_A_MAXIMUM)
-            cov = cov.finite
+        cov = excess.finite_part(cov)
 
         shape = max(design.shape), len(rows)
         refuse_large_dense(shape, cov.dtype, "A solve for each negative weight")
@@ -121,7 +94,7 @@ class _LowRank(NamedTuple):
         read, root = dense.symmetrize(read), roundoff.safe_sqrt(amounts)
         system = dense.add_diagonal(-amounts[:, None] * read, 1)
         scaled = dense.add_diagonal(-root[:, None] * read * root, 1)
-        symmetric = _at_a_maximum(
+        symmetric = at_a_maximum(
             lambda: CholeskyFactor.of(scaled, jnp.ones_like(root), Need.DEFINITE)
         )
         frozen = lu.factorise(lax.stop_gradient(system))
@@ -138,14 +111,9 @@ class _LowRank(NamedTuple):
         root = self.valid * roundoff.safe_sqrt(self.amounts)
         return matmul(self.columns, root[:, None] * spread)
 
+    @property
     def growth(self) -> Scalar:
         return -self.valid * lu.logdet(self.system, self.frozen)
-
-
-def _at_a_maximum(factorise: Callable[[], T]) -> T:
-    if is_diagnosing():
-        require(passes(lambda: factorise().logdet()), NOT_A_MAXIMUM)  # type: ignore[attr-defined]
-    return factorise()
 
 
 class Widened(Wrapper):
@@ -161,15 +129,36 @@ class Widened(Wrapper):
     def _on_a_subspace(self) -> bool:  # type: ignore[override]
         return self.parent._on_a_subspace
 
-    def _added(self, read: Callable[[_LowRank], Array]) -> Array:
+    def _absorbed(self) -> Absorbed | None:
+        few = sizes.is_small_graph(len(self.excess.amounts))
+        return None if few else absorptions(self.parent, self.excess)
+
+    def _low_rank(self) -> _LowRank:
         none = jnp.zeros((self.shape[0], 0), self.dtype)
-        return only_if(
-            jnp.any(self.excess.urgency > 0),
-            lambda: read(_LowRank.of(self.parent, self.excess, none)[0]),
-        )
+        return _LowRank.of(self.parent, self.excess, none)[0]
+
+    def _if_any(self, compute: Callable[[], Array]) -> Array:
+        return only_if(jnp.any(self.excess.urgency > 0), compute)
 
     def _read(self, read: Callable[[Operator], Array]) -> Array:
-        return read(self.parent) + self._added(lambda low: read(low.term()))
+        own = read(self.parent)
+
+        def added() -> Array:
+            found = self._absorbed()
+            return read(found.cov) - own if found else read(self._low_rank().term())
+
+        return own + self._if_any(added)
+
+    def growth(self) -> Scalar:
+        """By how much its log-determinant exceeds the parent's."""
+        return self._if_any(lambda: (self._absorbed() or self._low_rank()).growth)
+
+    def respond(self, forces: Columns) -> tuple[Columns, Scalar]:
+        """A product and `growth`, from one factorisation and with no branch."""
+        if found := self._absorbed():
+            return found.cov.matmul(forces), found.growth
+        low, moved = _LowRank.of(self.parent, self.excess, forces)
+        return moved + low.term().matmul(forces), low.growth
 
     def matmul(self, x: Columns) -> Columns:
         return self._read(lambda part: part.matmul(x))
@@ -190,10 +179,12 @@ class Widened(Wrapper):
         return self._read(lambda part: part._pairs(rows, columns))
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
+        if found := self._absorbed():
+            return found.cov.draw(key, count)
         parent_key, own_key = white.split(key)
         numbers = white.white_noise(own_key, (self.excess.room, count), self.dtype)
         draws = self.parent.draw(parent_key, count)
-        return draws + self._added(lambda low: low.draw(numbers))
+        return draws + self._if_any(lambda: self._low_rank().draw(numbers))
 
     def _guarded(self, valid: Guard) -> Operator:
         return self.replace(parent=guarded(self.parent, valid))
@@ -203,10 +194,10 @@ class Widened(Wrapper):
 
     def factor(self, need: Need) -> Factor:
         parent = factor_of(self.parent, need, subspace=True)
-        return _WidenedFactor(parent, self.excess, self._added(_LowRank.growth))
+        return _WidenedFactor(parent, self.excess, self.growth())
 
     def plan(self) -> str:
-        return f"a solve for each negative weight, if any; {self.parent.plan()}"
+        return f"any negative weights widen it; {self.parent.plan()}"
 
     def _subtracts(self) -> bool:
         return self.parent._subtracts()
@@ -255,32 +246,20 @@ def widened(
     `forced` says whether the force, or its derivative, is anything but zero. Returns
     the new mean and covariance, and the log of the product's integral.
     """
-    design, wider = excess.design, _in_its_entries(cov, excess) or Widened(cov, excess)
+    design, wider = excess.design, in_its_entries(cov, excess) or Widened(cov, excess)
     gap = times(design, mean) - centre
     slope = force + excess.amounts * gap
     push = design.transpose().matmul(slope[:, None])
 
     def correction() -> tuple[Columns, Scalar]:
         if isinstance(wider, Widened):
-            low, moved = _LowRank.of(cov, excess, push)
-            return moved + low.term().matmul(push), low.growth()
-        assert isinstance(wider, Inverse) and isinstance(cov, Inverse)
-        factor = _at_a_maximum(lambda: precision_factor(wider.free_precision()))
-        growth = precision_factor(cov.free_precision()).logdet() - factor.logdet()
-        return wider._gained(wider.unpinned(factor.solve(wider.unpinned(push)))), growth
+            return wider.respond(push)
+        found = absorptions(cov, excess)
+        return found.cov.matmul(push), found.growth
 
     step, growth = only_if(forced | jnp.any(excess.urgency > 0), correction)
     log_mass = (jnp.sum((force + slope) * gap) + jnp.sum(push * step) + growth) / 2
     return mean + step[:, 0], guarded(wider, guard_of(growth)), log_mass
-
-
-def _in_its_entries(cov: Operator, excess: Excess) -> Operator | None:
-    """An update leaves a precision with a gain of 0 or 1, if it has any."""
-    if not isinstance(cov, Inverse):
-        return None
-    total = informed(cov.precision, excess.design, Diagonal(-excess.amounts))
-    same = type(total) is type(cov.precision)
-    return cov.replace(precision=total.promised()) if same else None
 
 
 @moved_out.register
@@ -298,5 +277,5 @@ def _update(prior: Widened, evidence: Evidence) -> Update:
     )
     return Update(
         lambda: (shift, cov),
-        lambda: inner.log_evidence() + log_mass - prior._added(_LowRank.growth) / 2,
+        lambda: inner.log_evidence() + log_mass - prior.growth() / 2,
     )

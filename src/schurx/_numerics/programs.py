@@ -15,6 +15,7 @@ from .promotion import custom_jvp
 _CASTS = frozenset({"pvary", "reshard"})
 # The endings of operations whose types are fixed outside the program.
 _TYPED = "call", "callback", "bitcast_convert_type"
+_F32, _F64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def opened(traced: Any) -> Jaxpr:
@@ -48,19 +49,19 @@ def bind(origin: Any, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
 
 def bind_in_float64(origin: Any, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     """The same with float64 for float32, except in loops, branches and callbacks."""
-    name, options, narrow = equation.primitive.name, equation.params, np.dtype("float32")
+    name, options = equation.primitive.name, equation.params
 
-    def cast(values: list[Any], variables: Sequence, dtype: type) -> list[Any]:
+    def cast(values: list[Any], variables: Sequence, dtype: np.dtype) -> list[Any]:
         pairs = zip(values, variables, strict=True)
-        return [jnp.asarray(x, dtype) if v.aval.dtype == narrow else x for x, v in pairs]
+        return [jnp.asarray(x, dtype) if v.aval.dtype == _F32 else x for x, v in pairs]
 
-    wide = cast(operands, equation.invars, np.float64)
+    wide = cast(operands, equation.invars, _F64)
     if name == "custom_jvp_call":
         return _with_its_own_rule(*_alone(origin, equation, wide), bind_in_float64)
     if name.endswith(_TYPED) or any(jaxprs_in_params(options)):
-        results = bind(origin, equation, cast(operands, equation.invars, np.float32))
-        return cast(results, equation.outvars, np.float64)
-    types = {key: np.dtype("float64") for key, x in options.items() if x is narrow}
+        results = bind(origin, equation, cast(operands, equation.invars, _F32))
+        return cast(results, equation.outvars, _F64)
+    types = {key: _F64 for key, x in options.items() if x is _F32}
     return bind(origin, equation.replace(params=options | types), wide)
 
 

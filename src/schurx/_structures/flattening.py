@@ -18,6 +18,7 @@ from .._core.restriction import Masked
 from .._core.rows import Rows
 from .._core.trend import Grading, Orthonormal
 from .._gaussian.evidence import Evidence, Update
+from .._gaussian.laplace_excess import absorptions
 from .._numerics import sizes
 from .._numerics.dense import matmul
 from .._numerics.roundoff import positive_or_one
@@ -35,6 +36,7 @@ from .sparse.operator import Entries, Sparse, as_sparse, assembled, at_most
 from .sparse.pattern import kronecker
 from .sparse.readout import holds_sparse
 from .sparse.selected import Pairs, inverse_pairs
+from .sparse.widening import absorb
 
 # Matrices
 
@@ -210,6 +212,9 @@ def _complement(basis: Array, others: Array) -> Array:
     columns = axes - matmul(basis, basis[others].T)
     grading = Grading.of_some(columns, jnp.ones(len(others), bool))
     return Orthonormal.of(columns, grading)(columns)
+
+
+absorptions.register(BlockDiag)(absorb)
 
 
 # Grids, whose own methods are exact only for equal noise and few gaps

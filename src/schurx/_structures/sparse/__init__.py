@@ -1,6 +1,6 @@
 """Sparse matrices and fields on graphs."""
 
-from . import combine, flatten, latent, readout, selected
+from . import combine, flatten, latent, readout, selected, widening
 from .graph import graph_precision
 from .operator import Sparse
 from .zero_sum import intrinsic
@@ -14,4 +14,5 @@ __all__ = [
     "latent",
     "readout",
     "selected",
+    "widening",
 ]

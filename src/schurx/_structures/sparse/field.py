@@ -62,6 +62,14 @@ class Field(eqx.Module):
     def flags(self) -> Bool[Array, " n"]:
         return Rows(self.held.shape[0], None, self.free).flags()
 
+    def cov(self, held: Operator) -> Operator:
+        """The covariance, given `held` in some other form."""
+        n, one = held.shape[0], jnp.ones((), held.dtype)
+        free = None if self.free is None else Rows(n, None, self.free)
+        inner = Inverse(held, free, None, True)
+        springs = Rows(n, self.anchors), self.stiffness
+        return Constrained(inner, self.basis, *springs, one) if self.count else inner
+
     def springs(self) -> Vector:
         """What `held` adds to the diagonal of the precision."""
         springs = Rows(self.held.shape[0], self.anchors).spread(self.stiffness)

@@ -19,7 +19,7 @@ from ..._core.operator import Operator
 from ..._core.products import Congruence, congruence
 from ..._core.refusal import Guard, guard_of, unless_doubtful
 from ..._core.rows import Rows
-from ..._gaussian.constrained import Constrained, under_constraints
+from ..._gaussian.constrained import under_constraints
 from ..._gaussian.evidence import LOG_2PI, Evidence, Readings, Update
 from ..._gaussian.posterior import Rewritten
 from ..._gaussian.precision_form import (
@@ -87,17 +87,13 @@ class Latent(NamedTuple):
 
     def update(self) -> Update:
         """Its posterior holds a factor, and must not leave this call."""
-        field, evidence, n = self.field, self.evidence, self.precision.shape[0]
-        free = None if field.free is None else Rows(n, None, field.free)
+        field, evidence = self.field, self.evidence
         # The parts are quicker to factorise than the whole. Only the evidence reads it.
-        factor = precision_factor(field.held)
-        prior = Inverse(holding(self.precision, factor), free, None, True)
+        prior = field.cov(holding(self.precision, precision_factor(field.held)))
         read = read_combinations if evidence.rows is None else read_variables
-        inner = read(prior, evidence, keep_factor=True)
+        inner = read(prior.field if field.count else prior, evidence, keep_factor=True)
         if field.count:
-            springs = Rows(n, field.anchors), field.stiffness
-            whole = Constrained(prior, field.basis, *springs, jnp.ones((), prior.dtype))
-            inner = under_constraints(whole, inner, evidence, keep_factor=True)
+            inner = under_constraints(prior, inner, evidence, keep_factor=True)
 
         def posterior() -> tuple[Vector, Operator]:
             shift, cov = inner.posterior()

@@ -37,14 +37,14 @@ def holds_sparse(operator: Operator) -> bool:
     return isinstance(operator, Sparse) or any(map(holds_sparse, operator.children()))
 
 
-def _is_a_field(cov: Operator) -> bool:
+def is_a_field(cov: Operator) -> bool:
     """Whether its entries come from a selected inversion."""
     if isinstance(cov, Inverse | Intrinsic):
         return holds_sparse(cov)
     if isinstance(cov, Posterior):
         flat = isinstance(cov.prior, Flat) and holds_sparse(cov.model.design)
-        return flat or isinstance(cov, LatentPosterior) or _is_a_field(cov.prior)
-    return not isinstance(cov, Congruence) and any(map(_is_a_field, cov.children()))
+        return flat or isinstance(cov, LatentPosterior) or is_a_field(cov.prior)
+    return not isinstance(cov, Congruence) and any(map(is_a_field, cov.children()))
 
 
 class Readout(Congruence):
@@ -76,7 +76,7 @@ class Readout(Congruence):
 @rules.congruences.register(Operator, Operator, priority=-20)
 def _read_a_field(transform: Operator, cov: Operator) -> Operator | None:
     few = sizes.is_small_graph(min(transform.shape))
-    if few or isinstance(transform, Picker) or not _is_a_field(cov):
+    if few or isinstance(transform, Picker) or not is_a_field(cov):
         return None
     matrix = as_a_map(transform)
     return matrix and Readout(matrix, cov)
@@ -166,7 +166,7 @@ def _fix_a_conditional(cov: Inverse, _: None) -> Operator | None:
 
 @rules.fixed_rows.register(Submatrix)
 def _fix_a_marginal(cov: Submatrix, _: None) -> Operator | None:
-    if cov.other_columns is not None or not _is_a_field(cov.parent):
+    if cov.other_columns is not None or not is_a_field(cov.parent):
         return None
     picker = if_sparse(lambda: selection(cov.rows, cov.dtype))
     return picker and Readout(picker, cov.parent)

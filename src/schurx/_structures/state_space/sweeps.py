@@ -38,7 +38,7 @@ class Gains(NamedTuple):
     """Those after them."""
 
 
-def _sweep(
+def sweep(
     step: Callable, start: Any, inputs: Any, length: int, reverse: bool = False
 ) -> Any:
     """Rounding adds up along a chain, so float32 is left to an attempt in float64."""
@@ -107,7 +107,7 @@ def covariances(
         return (ahead, moved(F, mean)), (gains, weights, P, *variances, *rest)
 
     start = P0, jnp.zeros((len(P0), data.shape[2]), P0.dtype)
-    *parts, sizes, innovations = _sweep(step, start, (F, Q, H, noise, data), length)
+    *parts, sizes, innovations = sweep(step, start, (F, Q, H, noise, data), length)
     return Gains(F, H, *parts), sizes, innovations
 
 
@@ -124,7 +124,7 @@ def forward(
 
     pull = None if forces is None else (model.filtered, forces)
     inputs = model.F, (model.H, model.gains, data), pull
-    return _sweep(step, start, inputs, len(model.weights))
+    return sweep(step, start, inputs, len(model.weights))
 
 
 def backward(
@@ -147,7 +147,7 @@ def backward(
     (T, d, _), count = model.filtered.shape, innovations.shape[-1]
     rows = model.H, model.gains, model.weights, innovations
     start = jnp.zeros((d, count), innovations.dtype)
-    return _sweep(step, start, (model.F, model.filtered, rows, forces), T, True)
+    return sweep(step, start, (model.F, model.filtered, rows, forces), T, True)
 
 
 class Smoothed(NamedTuple):
@@ -189,7 +189,7 @@ def smoothed(model: Gains, Q: Parts) -> Smoothed:
 
     P, rows = model.filtered, (model.H, model.gains, model.weights)
     inputs = model.F, Q, P, model.predicted, rows
-    return _sweep(step, jnp.zeros_like(P[0]), inputs, len(P), True)
+    return sweep(step, jnp.zeros_like(P[0]), inputs, len(P), True)
 
 
 def across_gaps(
@@ -218,7 +218,7 @@ def across_gaps(
 
     P, usual = model.filtered, (found.covariances, found.lagged)
     inputs = model.F, Q, P, wide.at[-1].set(False), usual
-    own, lagged = _sweep(step, jnp.zeros_like(P[0]), inputs, len(P), True)
+    own, lagged = sweep(step, jnp.zeros_like(P[0]), inputs, len(P), True)
     terms = jnp.where(wide[:, None], jnp.abs(model.predicted), found.terms)
     variances = jnp.diagonal(own, 0, 1, 2)
     return found._replace(
@@ -235,4 +235,4 @@ def propagated(F: Parts, start: Array, shocks: States | None, length: int) -> St
 
     if shocks is not None:
         shocks = jnp.pad(shocks, ((0, length - len(shocks)), (0, 0), (0, 0)))
-    return _sweep(step, start, (F, shocks), length)
+    return sweep(step, start, (F, shocks), length)
