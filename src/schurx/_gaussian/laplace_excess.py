@@ -12,7 +12,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from .._core.algebra import Congruence, congruence, guarded, multiply
+from .._core.algebra import guarded
 from .._core.dense_factor import CholeskyFactor
 from .._core.diagonal import Diagonal
 from .._core.factor import Columns, Need, Scalar
@@ -22,6 +22,7 @@ from .._core.inverse import Inverse, precision_factor
 from .._core.low_rank import LowRankUpdate
 from .._core.module import Module
 from .._core.operator import Operator
+from .._core.products import Congruence, congruence, multiply
 from .._core.refusal import is_diagnosing, passes, require
 from .._core.rules import Rules
 from .._numerics import dense, roundoff
