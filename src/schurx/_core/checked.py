@@ -19,8 +19,8 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from .._numerics import effort, sizes
+from .._numerics.arguments import Arrays
 from .._numerics.batching import all_hold
-from .._numerics.deferred import Arrays
 from .._numerics.effort import Attempt, Effort
 from .._numerics.fallback import InFloat64, or_else
 from .._numerics.meshes import on_any_mesh

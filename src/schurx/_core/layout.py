@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics import effort
-from .._numerics.deferred import Arrays
+from .._numerics.arguments import Arrays
 from . import provenance
 
 

@@ -39,7 +39,7 @@ def _by_rows(array: Array, units: Array) -> tuple[Array, Array]:
     length = array.shape[-1]
     wave = roundoff.probe(length, array.dtype)[:, 0]
     weights = (wave + jnp.sign(wave)) / (2 * length * roundoff.positive_or_one(units))
-    sums = jnp.matmul(array, weights[..., None], precision=roundoff.full_precision())
+    sums = roundoff.precise_matmul(array, weights[..., None])
     largest = jnp.max(jnp.abs(array * weights[..., None, :]), axis=-1)
     return sums[..., 0], max(length, 256) * largest
 

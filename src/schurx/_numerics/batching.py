@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from .arguments import arrays_of
 from .promotion import custom_vmap
 from .sharding import on_each_device
 
@@ -103,8 +103,9 @@ def each_and_first(function: Callable[..., tuple[T, S]], *stacks: Any) -> tuple[
     That is the first member's. Its arrays are not copied if all members share them.
     """
     batched: list[bool] = []
-    others: list = []
+    rebuilders: list[Callable] = []
 
+    # Only a batching rule is told which arrays differ between members.
     @custom_vmap
     def inspect(*arrays: Array) -> tuple:
         return ()
@@ -116,16 +117,15 @@ def each_and_first(function: Callable[..., tuple[T, S]], *stacks: Any) -> tuple[
 
     def member(*arguments: Any) -> tuple[T, list[Array], list[Array]]:
         own, common = function(*arguments)
-        arrays, rest = eqx.partition(common, eqx.is_array)
-        leaves, structure = jax.tree.flatten(arrays)
-        others[:] = structure, rest
+        leaves, rebuilt = arrays_of(common)
+        rebuilders.append(rebuilt)
         inspect(*lax.stop_gradient([jax.tree.leaves(arguments)[0], *leaves]))
         pairs = list(zip(leaves, batched, strict=True))
         return own, [x for x, flag in pairs if flag], [x for x, f in pairs if not f]
 
     own, stacked, shared = jax.vmap(member, out_axes=(0, 0, None))(*stacks)
     leaves = [stacked.pop(0)[0] if flag else shared.pop(0) for flag in batched]
-    return own, eqx.combine(jax.tree.unflatten(others[0], leaves), others[1])
+    return own, rebuilders[-1](leaves)
 
 
 def rarely(

@@ -9,20 +9,28 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
+from .arguments import (
+    Arrays,
+    Function,
+    at,
+    batch_first,
+    floating,
+    in_axes,
+    jvp_at,
+    moving,
+    put,
+)
 from .programs import opened
 from .promotion import usual_promotion
-
-Arrays = Sequence[Array]
-Function = Callable[[Arrays], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +39,20 @@ class Manner(abc.ABC):
 
     matrices: tuple[int, ...]
     """The arguments that a factorisation depends on. A batch shares it if it can."""
+    x64: bool = dataclasses.field(
+        default_factory=lambda: jax.enable_x64.value, kw_only=True
+    )
+    """The function is traced late, when the caller's setting may have ended."""
 
-    @abc.abstractmethod
-    def context(self) -> Any:
-        """The context manager in which the function is traced and lowered."""
+    def context(self) -> AbstractContextManager:
+        """Any other settings under which the function is traced and lowered."""
+        return nullcontext()
 
-    @abc.abstractmethod
     def run(
-        self,
-        needed: Array,
-        compute: Function,
-        arrays: Arrays,
-        like: Arrays,
+        self, needed: Array, compute: Function, arrays: Arrays, like: Arrays
     ) -> Arrays:
-        """The control flow that it becomes."""
+        """The control flow that it becomes. The default is always needed."""
+        return compute(arrays)
 
     @abc.abstractmethod
     def batch(self, batch: "Batch") -> tuple[Arrays, Sequence[int]]:
@@ -78,24 +86,6 @@ def deferred(
     return _deferred_p.bind(
         needed, *arrays, *like, function=function, manner=manner, count=len(arrays)
     )
-
-
-def moving(tangents: Sequence[Any]) -> list[int]:
-    return [
-        i
-        for i, tangent in enumerate(tangents)
-        if not isinstance(tangent, SymbolicZero | ad.Zero)
-        and tangent.dtype != jax.dtypes.float0
-    ]
-
-
-def at(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    return [items[i] for i in places]
-
-
-def put(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
-    changes = dict(zip(places, new, strict=True))
-    return [changes.get(i, item) for i, item in enumerate(items)]
 
 
 def _live(function: Function, arrays: Arrays) -> tuple[Function, list[int]]:
@@ -134,7 +124,7 @@ def _lower(
         live, used = _live(lambda arrays: _typed(function(arrays), like), arrays)
         return manner.run(needed, live, at(arrays, used), like)
 
-    with manner.context():
+    with jax.enable_x64(manner.x64), manner.context():
         return lower_plainly(run, context, operands)
 
 
@@ -161,21 +151,17 @@ def _jvp(
 ) -> tuple:
     needed, arrays, like = primals[0], primals[1 : 1 + count], primals[1 + count :]
     places = moving(tangents[1 : 1 + count])
-    floats = [i for i, x in enumerate(like) if jnp.issubdtype(x.dtype, jnp.floating)]
-
-    def both(arrays: Arrays, dots: Arrays) -> tuple[Arrays, Arrays]:
-        return jax.jvp(
-            lambda *some: function(put(arrays, places, some)),
-            at(arrays, places),
-            list(dots),
-        )
+    floats = floating(like)
 
     def values(arrays: Arrays) -> Arrays:
         # A derivative rule may change the values that it goes with: see `nudge`.
-        return both(arrays, [jnp.zeros_like(x) for x in at(arrays, places)])[0]
+        zeros = [jnp.zeros_like(x) for x in at(arrays, places)]
+        return jvp_at(function, arrays, places, zeros)[0]
 
     def slopes(operands: Arrays) -> Arrays:
-        return at(both(operands[:count], operands[count:])[1], floats)
+        return at(
+            jvp_at(function, operands[:count], places, operands[count:])[1], floats
+        )
 
     results = deferred(values, manner, needed, arrays, like)
     usual = [ad.instantiate_zeros(x) for x in at(tangents[1 + count :], floats)]
@@ -222,11 +208,7 @@ def _transpose(
 def _batch(
     operands: Arrays, axes: Sequence, *, function: Function, manner: Manner, count: int
 ) -> tuple:
-    batched = [axis is not None for axis in axes]
-    operands = [
-        x if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands, axes, strict=True)
-    ]
+    operands, batched = batch_first(operands, axes)
 
     def one(needed: Array, *operands: Array) -> Arrays:
         like = operands[count:]
@@ -237,7 +219,7 @@ def _batch(
     alone = functools.partial(
         _deferred_p.bind, function=function, manner=manner, count=count
     )
-    together = jax.vmap(one, tuple(0 if flag else None for flag in batched))
+    together = jax.vmap(one, in_axes(batched))
     batch = Batch(operands, batched, count, shared, alone, together)
     results, common = manner.batch(batch)
     return results, [None if i in common else 0 for i in range(len(results))]

@@ -15,7 +15,7 @@ from . import effort, lapack, loops, tiles
 from .lapack import Square
 from .loops import total
 from .promotion import custom_jvp
-from .roundoff import full_precision
+from .roundoff import precise_matmul
 
 SMALL = 8
 # Past this many rows, a pass over memory costs more than the code to avoid it.
@@ -45,19 +45,19 @@ def column_sums(x: Array) -> Array:
 
 
 def matmul(a: Float[Array, "m n"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
-    """`a @ b` at full precision, which is not the default on a GPU."""
+    """`a @ b` at full precision, by the kernel that suits its size."""
     side = max(*a.shape, *b.shape)
     if (loops.in_one_kernel.value or _is_unrolled(side)) and a.shape[1] > 0:
         return loops.matmul(a, b)
     if side <= SMALL // 2:  # Past this, XLA fuses a chain of them into far more work.
         return stacked_matmul(a, b)
-    return jnp.matmul(a, b, precision=full_precision())
+    return precise_matmul(a, b)
 
 
 def stacked_matmul(a: Array, b: Array) -> Array:
     """`a @ b` on the last two axes."""
     if not 0 < a.shape[-1] <= SMALL:
-        return jnp.matmul(a, b, precision=full_precision())
+        return precise_matmul(a, b)
     # Written out, this fuses into one loop, where a reduction would store its terms.
     return total(a[..., j, None] * b[..., None, j, :] for j in range(a.shape[-1]))
 
@@ -73,11 +73,6 @@ def diagonal(a: Square) -> Float[Array, " n"]:
 
 def add_diagonal(a: Square, d: Float[Array, "#n"] | float) -> Square:
     return jnp.where(jnp.eye(len(a), dtype=bool), a + d, a)
-
-
-def blank(shape: tuple[int, ...], zero: Float[Array, ""]) -> Array:
-    """An array to write into. XLA would turn the first write into a slow padding."""
-    return lax.optimization_barrier(jnp.full(shape, zero))
 
 
 def cholesky(a: Square) -> Square:
@@ -103,7 +98,11 @@ def _cholesky_by_lapack(a: Square) -> Square:
     if not _products_beat_lapack(n, 2 * LARGE):
         return lapack.cholesky(a)
     # Left-looking elimination, which writes each panel once, in LAPACK's layout.
-    upper, width = blank(a.shape, jnp.zeros((), a.dtype)), _panel_width(n)
+    # Without the barrier, XLA would turn the first write into a slow padding.
+    upper, width = (
+        lax.optimization_barrier(jnp.zeros(a.shape, a.dtype)),
+        _panel_width(n),
+    )
     for j in range(0, n, width):
         done = upper[:j, j:]
         panel = a[j : j + width, j:] - matmul(done[:, :width].T, done)

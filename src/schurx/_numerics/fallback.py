@@ -6,15 +6,15 @@ second's gradient.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .arguments import Arrays, Function, at, moving, put
 from .batching import in_turn
-from .deferred import Arrays, Batch, Function, Manner, at, deferred, moving, put
+from .deferred import Batch, Manner, deferred
 from .promotion import custom_jvp
 
 
@@ -26,12 +26,10 @@ class InFloat64(Manner):
     """Results that depend on the matrices alone, and suit either computation."""
     one_by_one: bool = False
     """Whether to redo only the members that failed, with code that is not batched."""
+    x64: bool = dataclasses.field(default=True, kw_only=True)
 
     def for_slopes(self) -> Manner:
         return dataclasses.replace(self, factors=())
-
-    def context(self) -> AbstractContextManager:
-        return jax.enable_x64(True)
 
     def run(
         self, needed: Array, compute: Function, arrays: Arrays, like: Arrays

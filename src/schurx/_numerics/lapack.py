@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from . import lanes, loops
+from .arguments import in_axes
 from .batching import in_slices, in_turn
 from .promotion import custom_vmap
 
@@ -36,7 +37,7 @@ def safe_in_batches(kernel: Callable, on_a_cpu: Callable | None = None) -> Calla
         result = lax.platform_dependent(
             *args,
             cpu=quicker or functools.partial(in_turn, safe, batched),
-            default=jax.vmap(kernel, tuple(0 if flag else None for flag in batched)),
+            default=jax.vmap(kernel, in_axes(batched)),
         )
         return result, jax.tree.map(lambda _: True, result)
 

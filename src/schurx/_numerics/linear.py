@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from .deferred import at, moving, put
+from .arguments import arrays_of, at, jvp_at, moving
 from .programs import opened
 
 Map = Callable[[Any, Array], Array]
@@ -18,8 +17,7 @@ Map = Callable[[Any, Array], Array]
 
 def linear(apply: Map, transposed: Map, matrix: Any, x: Array) -> Array:
     """`apply(matrix, x)`. Only a transposition calls `transposed`."""
-    arrays, rest = eqx.partition(matrix, eqx.is_array)
-    leaves, structure = jax.tree.flatten(arrays)
+    leaves, rebuilt = arrays_of(matrix)
     traced = jax.make_jaxpr(functools.partial(apply, matrix))(x)
     count, program = len(traced.consts), opened(traced)
 
@@ -27,8 +25,7 @@ def linear(apply: Map, transposed: Map, matrix: Any, x: Array) -> Array:
         return jax.core.eval_jaxpr(program, [], *operands[:count], operands[-1])[0]
 
     def backward(*operands: Array) -> Array:
-        arrays = jax.tree.unflatten(structure, operands[count:-1])
-        return transposed(eqx.combine(arrays, rest), operands[-1])
+        return transposed(rebuilt(operands[count:-1]), operands[-1])
 
     return _linear_p.bind(
         *traced.consts, *leaves, x, forward=forward, backward=backward
@@ -39,11 +36,7 @@ def _jvp(
     primals: Sequence, tangents: Sequence, *, forward: Callable, **_: Any
 ) -> tuple:
     places = moving(tangents)
-    return jax.jvp(
-        lambda *some: forward(*put(primals, places, some)),
-        at(primals, places),
-        at(tangents, places),
-    )
+    return jvp_at(lambda xs: forward(*xs), primals, places, at(tangents, places))
 
 
 def _transpose(cotangent: Any, *operands: Any, backward: Callable, **_: Any) -> list:

@@ -4,9 +4,9 @@ Under `shard_map` and with explicit axes, those types must agree in every loop a
 solve. They are set aside for the length of a call, so no other code knows of them.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import jax
@@ -23,7 +23,8 @@ from jax.sharding import (
 )
 from jaxtyping import Array
 
-from .deferred import Arrays, Batch, Function, Manner, deferred
+from .arguments import Arrays, in_axes
+from .deferred import Batch, Manner, deferred
 
 T = TypeVar("T")
 Run = Callable[[Arrays], tuple[Arrays, T]]
@@ -56,7 +57,7 @@ def on_any_mesh(run: Run[T], arrays: Arrays, traced: bool) -> tuple[Arrays, T]:
 
     if not traced:
         return _at_once(run, arrays, automatic.axis_types, rows)
-    manner = _Plainly((), automatic, jax.enable_x64.value)
+    manner = _Plainly((), automatic)
     # An enclosing `vmap` may hold an explicit axis, and then no `shard_map` can.
     with use_abstract_mesh(AbstractMesh((), ()) if mesh.explicit_axes else mesh):
         plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
@@ -94,21 +95,13 @@ class _Plainly(Manner):
     """A deferred function is traced with plain types, and so are its derivatives."""
 
     mesh: AbstractMesh
-    x64: bool
 
-    @contextlib.contextmanager
-    def context(self) -> Iterator[None]:
-        with jax.enable_x64(self.x64), use_abstract_mesh(self.mesh):
-            yield
-
-    def run(
-        self, needed: Array, compute: Function, arrays: Arrays, like: Arrays
-    ) -> Arrays:
-        return compute(arrays)
+    def context(self) -> AbstractContextManager:
+        return use_abstract_mesh(self.mesh)
 
     def batch(self, batch: Batch) -> tuple[Arrays, Sequence[int]]:
-        axes = [0 if flag else None for flag in batch.batched]
-        like = jax.vmap(lambda xs: xs[1 + batch.arity :], (axes,))(list(batch.operands))
+        stacked = jax.vmap(lambda *xs: xs[1 + batch.arity :], in_axes(batch.batched))
+        like = stacked(*batch.operands)
         needed, together = batch.operands[0], batch.together
         return deferred(
             lambda xs: together(*xs), self, needed, batch.operands, like

@@ -22,6 +22,11 @@ def full_precision() -> str | None:
     return None if jax.default_backend() == "cpu" else "highest"
 
 
+def precise_matmul(a: Array, b: Array) -> Array:
+    """`a @ b` by XLA, whose default on a GPU drops digits."""
+    return jnp.matmul(a, b, precision=full_precision())
+
+
 def arithmetic_epsilon(dtype: DTypeLike) -> float:
     """One rounding of an operation."""
     return float(jnp.finfo(dtype).eps)
@@ -123,8 +128,8 @@ def seems_symmetric(
     n, unit = len(matrix), jnp.sqrt(positive_or_one(magnitude))
     wave = probe(n, matrix.dtype)[:, 0]
     vector = rows * (wave + jnp.sign(wave)) / unit
-    gap = jnp.matmul(matrix, vector, precision=full_precision())
-    gap -= jnp.matmul(vector, matrix, precision=full_precision())
+    gap = precise_matmul(matrix, vector)
+    gap -= precise_matmul(vector, matrix)
     rounding = max(1e-6 * n**0.5, 4 * n * epsilon(matrix.dtype))
     return jnp.all(jnp.abs(gap) <= max(leeway(matrix.dtype), rounding) * unit)
 

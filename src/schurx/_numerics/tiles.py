@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from . import lapack
 from .lapack import Square
-from .roundoff import full_precision
+from .roundoff import precise_matmul
 
 Rows = Float[Array, "k n"]
 
@@ -19,10 +19,6 @@ def _partition(n: int) -> tuple[int, int]:
     """The count and the width of the tiles. They leave fewer rows over than tiles."""
     count = max(-(-n // 512), min(n // 128, 8), 2)
     return count, n // count
-
-
-def _times(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=full_precision())
 
 
 def _sweep(upper: Square, rows: Rows, transpose: bool, first: Array | int) -> Rows:
@@ -40,7 +36,7 @@ def _sweep(upper: Square, rows: Rows, transpose: bool, first: Array | int) -> Ro
     def solve(step: Array, rows: Rows) -> Rows:
         def reduce(earlier: Array, rest: Array) -> Array:
             i, j = start(earlier), start(step)
-            return rest - _times(
+            return rest - precise_matmul(
                 part(rows, i), tile(j, i).T if transpose else tile(i, j)
             )
 
@@ -66,10 +62,10 @@ def solve_rows(
     tiled = jnp.arange(len(lower)) < end
     if transpose:
         last = lapack.solve_rows(corner, rows[:, end:], True)
-        rows = _sweep(upper, rows - _times(last, side.T), True, first)
+        rows = _sweep(upper, rows - precise_matmul(last, side.T), True, first)
     else:
         rows = _sweep(upper, rows, False, first)
-        rest = rows[:, end:] - _times(rows, tiled[:, None] * side)
+        rest = rows[:, end:] - precise_matmul(rows, tiled[:, None] * side)
         last = lapack.solve_rows(corner, rest, False)
     return rows.at[:, end:].set(last)
 

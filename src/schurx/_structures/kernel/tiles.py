@@ -1,6 +1,5 @@
 """Products with a kernel matrix, one tile at a time."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._numerics.roundoff import full_precision
+from ..._numerics.roundoff import precise_matmul
 from ..._numerics.sharding import device_count, pad_rows, replicated
 
 Kernel = Callable[[Array, Array], Float[Array, ""]]
@@ -43,7 +42,7 @@ def kernel_product(
 
     @jax.checkpoint
     def tile(x: Array, z: Array, v: Array) -> Array:
-        return jnp.matmul(kernel_matrix(kernel, x, z), v, precision=full_precision())
+        return precise_matmul(kernel_matrix(kernel, x, z), v)
 
     @jax.checkpoint
     def strip(z: Array, v: Array) -> Array:
@@ -79,8 +78,7 @@ def symmetric_kernel_product(
     def tile(z: Array, step: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         x, u, v, next_z = step
         K = kernel_matrix(kernel, x, z)
-        product = functools.partial(jnp.matmul, precision=full_precision())
-        return next_z, (product(K, v), product(u.T, K).T)
+        return next_z, (precise_matmul(K, v), precise_matmul(u.T, K).T)
 
     @jax.checkpoint
     def band(offset: Array) -> Array:

@@ -27,6 +27,7 @@ from ..._numerics.roundoff import (
     epsilon,
     full_precision,
     positive_or_one,
+    precise_matmul,
 )
 
 Term = tuple[Array, ...]
@@ -62,7 +63,7 @@ def product(A: Array, B: Array) -> Array:
     """`A B`, where either may be a scalar."""
     if A.ndim == 0 or B.ndim == 0:
         return A * B
-    return jnp.matmul(A, B, precision=full_precision())
+    return precise_matmul(A, B)
 
 
 def transposed(term: Term) -> Term:
