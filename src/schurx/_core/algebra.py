@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics import roundoff, sizes, white
+from .._numerics import sizes, white
 from .._numerics.batching import proven_or
 from . import general, rules
 from .factor import Columns, Factor, Need, Scalar, ScaledFactor, Vector
 from .general import factor_of, holds, root_of, verdict
 from .operator import Operator, Wrapper
-from .refusal import NOT_SEMIDEFINITE, SINGULAR, Guard, require
+from .refusal import SINGULAR, Guard, require
 from .restriction import submatrix
 from .rows import Rows
 
@@ -84,7 +84,7 @@ class Sum(Operator):
             return holds(self.left, need, rows) & holds(self.right, need, rows)
 
         def as_a_whole() -> Array:
-            if type(self).factor is Operator.factor or general.are_few(rows):
+            if self._factors_densely() or general.are_few(rows):
                 return general.block_is_semidefinite(self, rows)
             return general.seems_semidefinite(self, rows)
 
@@ -174,26 +174,18 @@ class Scaled(Wrapper):
         return sign * self.parent.verify(need, rows)
 
     def factor(self, need: Need) -> Factor:
-        if need.allows_jitter:  # The scalar may be zero.
-            return (
-                super().factor(need)
-                if general.turns_dense(self)
-                else self._factor(need)
-            )
-        return self._factor(need)
-
-    def _factor(self, need: Need) -> Factor:
+        if need.allows_jitter and general.turns_dense(self):  # The scalar may be zero.
+            return super().factor(need)
         sound = self.scalar != 0 if need is Need.INVERTIBLE else self.scalar > 0
         scalar = self.scalar * require(sound, SINGULAR)
         return ScaledFactor(factor_of(self.parent, need), scalar)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        valid = require(self.scalar >= 0, NOT_SEMIDEFINITE)
-        return valid * roundoff.safe_sqrt(self.scalar) * self.parent.draw(key, count)
+        return general.root_of_gain(self.scalar) * self.parent.draw(key, count)
 
     def root(self) -> Operator | None:
-        valid = require(self.scalar >= 0, NOT_SEMIDEFINITE)
-        return scale(root_of(self.parent), valid * roundoff.safe_sqrt(self.scalar))
+        root = general.root_of_gain(self.scalar)
+        return scale(root_of(self.parent), root)
 
     def plan(self) -> str:
         return self.parent.plan()

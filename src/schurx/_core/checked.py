@@ -75,6 +75,7 @@ def _is_float(node: Any) -> bool:
 
 
 def is_plain(arguments: Any) -> bool:
+    """Whether there are operators among them, and all are dense arrays throughout."""
     operators = list(filter(_is_operator, jax.tree.leaves(arguments, _is_operator)))
     return bool(operators) and all(operator._is_plain() for operator in operators)
 

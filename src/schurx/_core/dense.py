@@ -14,12 +14,12 @@ from .algebra import Sum, add
 from .dense_factor import verify_symmetric
 from .diagonal import Diagonal
 from .factor import Columns, Factor, Need, Scalar, Vector
-from .general import dense_root, densified, verdict
+from .general import dense_root, densified, passes_cholesky, verdict
 from .inputs import as_array, as_operator, common_dtype, convert
 from .operator import Operator, for_each_member
 from .products import Congruence
 from .refusal import Guard
-from .rows import Rows
+from .rows import Rows, on_both_sides
 
 
 class Dense(Operator):
@@ -100,7 +100,7 @@ class Dense(Operator):
 
     def masked(self, mask: Rows) -> Operator:
         keep = mask.flags()
-        entries = mask.take(mask.take(self.entries), axis=1)
+        entries = on_both_sides(mask, self.entries)
         shift = jnp.where(keep, 0 if self.shift is None else self.shift, 1)
         return Dense(entries, self.declared, shift.astype(self.dtype))
 
@@ -109,15 +109,10 @@ class Dense(Operator):
         return Dense(scalar * self.entries, False, shift)
 
     def verify(self, need: Need, rows: Rows) -> Guard:
-        def semidefinite() -> Array:
-            listed, switches = rows.listed(), rows.switches()
-            block = switches.take(switches.take(self.block(listed, listed)), axis=1)
-            return cholesky.is_semidefinite(block, rows.take(self.magnitude()))
-
         symmetric = verify_symmetric(
             self.entries, self.magnitude(), rows, rows.index is None
         )
-        return symmetric * verdict(need, True, semidefinite)
+        return symmetric * verdict(need, True, lambda: passes_cholesky(self, rows))
 
     def factor(self, need: Need) -> Factor:
         if need is Need.INVERTIBLE and not self.declared:

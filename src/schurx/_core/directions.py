@@ -73,6 +73,7 @@ class Directions(Module):
             return self
         valid = unless_doubtful(jnp.array(not effort.is_provisional(values.dtype)))
         columns = valid * values
+        # Rounds to float32 where XLA could drop a pair of casts.
         rest = lax.stop_gradient(values - lax.reduce_precision(values, 8, 23))
         return Directions(columns - rest, rest, self.error)
 

@@ -144,6 +144,7 @@ def regularise(
         level = jnp.zeros((), dtype)
         frozen, found = attempt(np.zeros((), dtype))  # type: ignore[arg-type]
     else:
+        # The first rung is twice `least_eigenvalue`, so that a singular matrix passes.
         first = 8 * roundoff.epsilon(dtype) * jnp.asarray(norm, dtype)
         if need is Need.CORRECTABLE:
             # A correction cancels terms of size 1 / level, and the level is a bias.
@@ -161,6 +162,7 @@ def without_jitter(factor: Factor) -> Factor:
     if jitter is None or effort.assumes(jitter == 0):
         return factor
     jitter, fixed = lax.stop_gradient(jitter), frozen(factor)
+    # Beside a matrix 50 times its size, the jitter moves a variance by 2% at most.
     idle = proven_or(jnp.all(jitter == 0), lambda: exceeds(fixed.solve, jitter, 50))
     return spoiled(factor, require(idle, SINGULAR))
 

@@ -37,7 +37,7 @@ from .refusal import (
     require,
     unless_cancelled,
 )
-from .rows import Rows
+from .rows import Rows, on_both_sides
 from .stored import Stored
 
 if TYPE_CHECKING:
@@ -60,8 +60,23 @@ def extent(operator: "Operator") -> int:
 def densified(operator: "Operator") -> Float[Array, "m n"]:
     """The dense matrix for a fallback, which is refused past 8 GiB."""
     refuse_large_dense(operator.shape, operator.dtype, type(operator).__name__)
+    return all_entries(operator)
+
+
+def all_entries(operator: "Operator") -> Float[Array, "m n"]:
+    """The block of every row and column, which is principal if it is square."""
     rows, columns = map(Rows, operator.shape)
     return operator.block(rows, rows if len(rows) == len(columns) else columns)
+
+
+def times(operator: "Operator", vector: Vector) -> Float[Array, " m"]:
+    """`mv` inside a call, which has made its checks."""
+    return operator.matmul(vector[:, None])[:, 0]
+
+
+def root_of_gain(gain: Array) -> Array:
+    """What multiplies a draw when `gain` multiplies a covariance."""
+    return require(gain >= 0, NOT_SEMIDEFINITE) * roundoff.safe_sqrt(gain)
 
 
 def settled(matrix: Float[Array, "n n"], magnitude: Vector) -> Float[Array, "n n"]:
@@ -110,6 +125,7 @@ def holding(operator: Kind, factor: Factor, definite: bool = True) -> Kind:
 
 
 def dense_factor(operator: "Operator", need: Need) -> Factor:
+    """LU, Cholesky, or in a careful attempt the square-root factor of its parts."""
     if need is Need.INVERTIBLE and not operator.semidefinite:
         return LUFactor.of(densified(operator))
     refinable = is_refinable(operator)
@@ -141,12 +157,14 @@ def settled_root(operator: "Operator") -> CholeskyFactor:
 
 
 def root_of(operator: "Operator") -> "Operator":
+    """Its own root, or else a dense or a lazy one."""
     return operator.root() or rules.roots(operator, None)
 
 
 def share_rounded(operator: "Operator", magnitude: Vector) -> Vector | float:
-    ones = jnp.ones_like(magnitude)[:, None]
-    return roundoff.share_rounded(lambda: operator.matmul(ones)[:, 0], magnitude)
+    """`roundoff.share_rounded`, with the row sums from a product."""
+    ones = jnp.ones_like(magnitude)
+    return roundoff.share_rounded(lambda: times(operator, ones), magnitude)
 
 
 def is_refinable(operator: "Operator") -> bool:
@@ -214,6 +232,7 @@ def seems_symmetric(operator: "Operator") -> Truth:
 
 
 def are_few(rows: Rows) -> bool:
+    """Whether a dense block of them is cheaper than any method for the whole."""
     return sizes.is_tiny(len(rows)) or sizes.is_few(len(rows), rows.size)
 
 
@@ -233,16 +252,19 @@ def block_is_semidefinite(operator: "Operator", rows: Rows) -> Truth:
     """By a Cholesky test of the block, or by products if that is too large to hold."""
     if not sizes.fits_in_reserve(len(rows), len(rows)):
         return seems_semidefinite(operator, rows)
-    listed, switches = rows.listed(), rows.switches()
-    block = switches.take(switches.take(operator.block(listed, listed)), axis=1)
+    return passes_cholesky(operator, rows)
+
+
+def passes_cholesky(operator: "Operator", rows: Rows) -> Truth:
+    """Whether the block is semidefinite, whatever its size."""
+    listed = rows.listed()
+    block = on_both_sides(rows.switches(), operator.block(listed, listed))
     return cholesky.is_semidefinite(block, rows.take(operator.magnitude()))
 
 
-def seems_semidefinite(
-    operator: "Operator", rows: Rows, magnitude: Vector | None = None
-) -> Truth:
+def seems_semidefinite(operator: "Operator", rows: Rows) -> Truth:
     """Whether a few products find no negative direction in the block."""
-    size = rows.take(operator.magnitude() if magnitude is None else magnitude)
+    size = rows.take(operator.magnitude())
     unit = jnp.sqrt(roundoff.positive_or_one(size))[:, None]
 
     def shifted(x: Columns) -> Columns:
@@ -265,9 +287,8 @@ def verified_variances(operator: "Operator") -> Guard:
     if not operator._has_cheap_diagonal():
         return 1.0
     fixed = frozen(operator)
-    return require(jnp.isfinite(fixed.diagonal()), NOT_FINITE) * _verify_signs(
-        fixed.diagonal(), fixed.magnitude()
-    )
+    finite = require(jnp.isfinite(fixed.diagonal()), NOT_FINITE)
+    return finite * _verify_signs(fixed.diagonal(), fixed.magnitude())
 
 
 def _verify_signs(variances: Vector, magnitude: Vector) -> Guard:
@@ -278,3 +299,9 @@ def _verify_signs(variances: Vector, magnitude: Vector) -> Guard:
 def clip_variance(variances: Vector, magnitude: Vector) -> Vector:
     """Raise round-off below zero to zero, and refuse anything lower."""
     return _verify_signs(variances, magnitude) * roundoff.raised_to(variances, 0)
+
+
+def floored_variance(variances: Vector, magnitude: Vector) -> Vector:
+    """A variance below round-off is unknown, but it is zero only if its terms are."""
+    least = roundoff.arithmetic_epsilon(variances.dtype) / 2 * magnitude
+    return roundoff.raised_to(clip_variance(variances, magnitude), least)

@@ -69,9 +69,8 @@ def as_array(
         # `jnp.asarray` would compile for each shape, and may not copy.
         with np.errstate(over="ignore"):
             return jax.device_put(array.astype(dtype))
-    return (
-        array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
-    )  # type: ignore[attr-defined]
+    ready = array.dtype == dtype and not array.weak_type
+    return array if ready else array.astype(dtype)
 
 
 def _is_narrowed(array: Array | np.ndarray, dtype: DTypeLike) -> bool:
@@ -202,11 +201,9 @@ def as_mean(
     given = real_array(loc, name)
     if given.ndim == 0:
         given = (np if isinstance(given, np.ndarray) else jnp).broadcast_to(given, (n,))
-    return (
-        as_vectors(given, name, dtype, n)
-        if batch
-        else Precise.of(given, name, dtype, (n,))
-    )
+    if batch:
+        return as_vectors(given, name, dtype, n)
+    return Precise.of(given, name, dtype, (n,))
 
 
 def as_gaussian(

@@ -11,6 +11,7 @@ from .._numerics import effort
 from .._numerics.linear import linear
 from .checked import checked
 from .factor import Vector
+from .general import times
 from .refusal import Guard, guard_of, is_traced
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def _guarded_product(operator: "Operator", vector: Vector) -> tuple[list[Array],
 
     The product is in a list, so that only the guard decides whether the call failed.
     """
-    product = operator.matmul(vector[:, None])[:, 0]
+    product = times(operator, vector)
     if not effort.requested():
         return [product], jnp.ones(())
     return [product], jnp.where(jnp.all(jnp.isfinite(vector)), guard_of(product), 1)

@@ -39,13 +39,13 @@ from .inputs import (
 )
 from .operator import Operator, for_each_member
 from .products import congruence, junk_penalty
-from .refusal import NOT_SEMIDEFINITE, Guard, guard_of, is_traced, passes, require
+from .refusal import Guard, guard_of, is_traced, passes, require
 from .restriction import masked, principal
 from .rows import Rows
 from .woodbury import Core, WoodburyFactor
 from .zero import Zero, with_values
 
-NOT_SYMMETRIC = "The `d` of a `LowRankUpdate` is not symmetric, or it holds NaN."
+ASYMMETRIC_CORE = "The `d` of a `LowRankUpdate` is not symmetric, or it holds NaN."
 NOT_POSITIVE = (
     "A `LowRankUpdate` is declared `positive`, but `d` has a negative weight."
 )
@@ -127,7 +127,7 @@ class LowRankUpdate(Operator):
             return jnp.diag(self.d)
         gap, unit = jnp.abs(self.d - self.d.T), jnp.sqrt(jnp.abs(self._weights()))
         bound = jnp.maximum(unit[:, None] * unit, jnp.abs(self.d))
-        valid = require(gap <= asymmetry_leeway(self.dtype) * bound, NOT_SYMMETRIC)
+        valid = require(gap <= asymmetry_leeway(self.dtype) * bound, ASYMMETRIC_CORE)
         return valid * dense.symmetrize(self.d)
 
     def _weights(self) -> Float[Array, " k"]:
@@ -197,7 +197,7 @@ class LowRankUpdate(Operator):
     @for_each_member
     @checked
     def as_matrix(self) -> Float[Array, "n n"]:
-        matrix = self.block(*[Rows(self.shape[0])] * 2)
+        matrix = general.all_entries(self)
         if self.positive or not self.base.semidefinite:
             return matrix
         with effort.without_doubts():
@@ -228,19 +228,19 @@ class LowRankUpdate(Operator):
 
     def is_best_dense(self) -> bool:
         """Whether the dense matrix is no larger than its parts already are."""
-        flat = self.merged()
-        plain = isinstance(flat.base, Diagonal)
-        return flat.rank >= self.shape[0] or (not plain and is_dense(flat.base))
+        merged = self.merged()
+        plain = isinstance(merged.base, Diagonal)
+        return merged.rank >= self.shape[0] or (not plain and is_dense(merged.base))
 
     def factor(self, need: Need) -> Factor:
-        flat = self.merged()
-        if flat.rank == 0:
-            return factor_of(flat.base, need)
+        merged = self.merged()
+        if merged.rank == 0:
+            return factor_of(merged.base, need)
         # Elimination cannot start from an indefinite base, though the sum may be valid.
-        doubted = effort.is_careful() and not isinstance(flat.base, Diagonal)
+        doubted = effort.is_careful() and not isinstance(merged.base, Diagonal)
         if self.is_best_dense() or (doubted and general.turns_dense(self)):
             return super().factor(need)
-        return flat.woodbury(need)
+        return merged.woodbury(need)
 
     def woodbury(self, need: Need) -> WoodburyFactor:
         """Pivots and a graded basis wait for the attempt that follows a hasty one."""
@@ -251,25 +251,25 @@ class LowRankUpdate(Operator):
         return WoodburyFactor.of(base, self.U, self.core, need)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        flat = self.merged()
+        merged = self.merged()
         if self.is_best_dense():
             return general.dense_root(self).draw(key, count)
         base_key, own_key = split(key)
         draws = jnp.zeros((self.shape[0], count), self.dtype)
         if not self.is_bare():
-            draws = flat.base.draw(base_key, count)
-        if flat.positive:
-            draws *= require(flat._has_positive_core(), NOT_POSITIVE)
-        if flat.positive and flat.full_core:
-            return draws + matmul(flat.U, Dense(flat.core).draw(own_key, count))
-        white = white_noise(own_key, (flat.rank, count), self.dtype)
-        added = jnp.where(flat._weights() > 0, flat._weights(), 0)
-        draws += matmul(flat.U, safe_sqrt(added)[:, None] * white)
-        if flat.positive or flat.rank == 0:
+            draws = merged.base.draw(base_key, count)
+        if merged.positive:
+            draws *= require(merged._has_positive_core(), NOT_POSITIVE)
+        if merged.positive and merged.full_core:
+            return draws + matmul(merged.U, Dense(merged.core).draw(own_key, count))
+        white = white_noise(own_key, (merged.rank, count), self.dtype)
+        added = jnp.where(merged._weights() > 0, merged._weights(), 0)
+        draws += matmul(merged.U, safe_sqrt(added)[:, None] * white)
+        if merged.positive or merged.rank == 0:
             return draws
-        drawn = LowRankUpdate(flat.base, flat.U, added).factor(Need.SEMIDEFINITE)
+        drawn = LowRankUpdate(merged.base, merged.U, added).factor(Need.SEMIDEFINITE)
         return _reshape_draws(
-            draws, drawn, flat.U, dense.add_diagonal(flat.core, -added)
+            draws, drawn, merged.U, dense.add_diagonal(merged.core, -added)
         )
 
     def is_bare(self) -> bool:
@@ -280,12 +280,11 @@ class LowRankUpdate(Operator):
     def root(self) -> Operator | None:
         if not self.is_bare():
             return None
-        flat = self.merged()
-        if not flat.full_core:
-            valid = require(flat.d >= 0, NOT_SEMIDEFINITE)
-            return Dense(flat.U * (valid * safe_sqrt(flat.d)))
-        root = general.dense_root(Dense(flat.core)).root()
-        return Dense(matmul(flat.U, symmetric_root(root)))
+        merged = self.merged()
+        if not merged.full_core:
+            return Dense(merged.U * general.root_of_gain(merged.d))
+        root = general.dense_root(Dense(merged.core)).root()
+        return Dense(matmul(merged.U, symmetric_root(root)))
 
     def _draws_densely(self) -> bool:
         return self.is_best_dense() or self.merged().base._draws_densely()

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics import sizes
-from .._numerics.batching import map_chunks, proven_or
+from .._numerics.batching import CHUNK_ENTRIES, map_chunks, proven_or
 from . import general
 from .arithmetic import Arithmetic
 from .arrays import real_array
@@ -62,7 +62,9 @@ class Operator(Arithmetic):
     """The number of axes that each of its own arrays had when it was made."""
 
     _plain: ClassVar[bool] = False
+    """Whether its own methods are dense array code. See `_is_plain`."""
     _on_a_subspace: ClassVar[bool] = False
+    """Whether its factor has a `nullity`."""
     _needs_lifting: ClassVar[bool] = True
     """False if it gives its own flat directions a finite variance too."""
 
@@ -125,9 +127,9 @@ class Operator(Arithmetic):
             down, across = (Rows(size, some, unique=False) for size, some in pairs)
             return jnp.diagonal(self.block(down, across))
 
-        return map_chunks(
-            chunk, jnp.arange(len(rows)), max(general.extent(self), 2**18)
-        )
+        # A block costs the square of its side, so a chunk has 64 pairs at most.
+        height = max(general.extent(self), CHUNK_ENTRIES // 64)
+        return map_chunks(chunk, jnp.arange(len(rows)), height)
 
     def submatrix(self, rows: Rows, columns: Rows) -> "Operator | None":
         """Some rows and columns by index, or None if they have no structure.
@@ -155,7 +157,7 @@ class Operator(Arithmetic):
         """
 
         def semidefinite() -> Array:
-            if type(self).factor is Operator.factor or general.are_few(rows):
+            if self._factors_densely() or general.are_few(rows):
                 return general.block_is_semidefinite(self, rows)
             # A factor may refuse a matrix that is only singular.
             return proven_or(
@@ -213,10 +215,13 @@ class Operator(Arithmetic):
         """This with no flat directions, refusing if it has any."""
         return self
 
+    def _factors_densely(self) -> bool:
+        """Whether it has no factor but the default."""
+        return type(self).factor is Operator.factor
+
     def _draws_densely(self) -> bool:
         """Whether a draw takes a dense factorisation of its own size."""
-        kind = type(self)
-        return kind.draw is Operator.draw and kind.factor is Operator.factor
+        return type(self).draw is Operator.draw and self._factors_densely()
 
     def _is_plain(self) -> bool:
         """Whether it is dense arrays throughout, whose methods compile quickly."""
@@ -287,8 +292,7 @@ class Operator(Arithmetic):
     @checked
     def as_matrix(self) -> Float[Array, "m n"]:
         """The dense matrix, whatever its size. A batch gives a stack of them."""
-        rows, columns = map(Rows, self.shape)
-        matrix = self.block(rows, rows if len(rows) == len(columns) else columns)
+        matrix = general.all_entries(self)
         if self.semidefinite and self._subtracts():
             return general.settled(matrix, self.magnitude())
         return matrix

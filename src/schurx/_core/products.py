@@ -11,7 +11,7 @@ from .._numerics.batching import map_chunks, proven_or
 from . import general, rules
 from .algebra import scale
 from .factor import Columns, Need, Scalar, Vector
-from .general import holds, root_of, verdict
+from .general import holds, root_of, times, verdict
 from .operator import Operator
 from .refusal import Guard, refuse_large_dense
 from .restriction import submatrix
@@ -112,7 +112,7 @@ class Congruence(Operator):
     def magnitude(self) -> Vector:
         weights, squares = self.cov.magnitude(), self.transform._entrywise(jnp.square)
         if squares is not None:
-            return squares.matmul(weights[:, None])[:, 0]
+            return times(squares, weights)
         return _for_each_row(
             self.transform, lambda rows, _: jnp.sum(rows**2 * weights, 1), self.shape[0]
         )

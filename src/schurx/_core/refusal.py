@@ -12,6 +12,7 @@ from typing import Any
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
@@ -80,6 +81,11 @@ def guard_of(values: Array, axis: int | None = None) -> Array:
     if axis is None and effort.assumes(~jnp.isnan(values)):
         return jnp.asarray(1.0)
     return jnp.where(jnp.any(jnp.isnan(values), axis), math.nan, 1.0)
+
+
+def as_guard(held: Array) -> Array:
+    """1 or NaN from a guard that an operator holds, and an optimiser may have moved."""
+    return 0 * lax.stop_gradient(held) + 1
 
 
 def unless_cancelled(

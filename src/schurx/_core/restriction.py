@@ -14,7 +14,7 @@ from .factor import Columns, Factor, Need, Scalar, Vector
 from .general import factor_of
 from .operator import Operator, Wrapper
 from .refusal import Guard
-from .rows import Rows
+from .rows import Rows, in_whole
 
 
 def submatrix(operator: Operator, rows: Rows, columns: Rows) -> Operator:
@@ -105,8 +105,7 @@ class Submatrix(Operator):
     def verify(self, need: Need, rows: Rows) -> Guard:
         if self.other_columns is not None:
             return super().verify(need, rows)
-        inner = rows.listed().within(self.rows).keeping(rows.switches())
-        return self.parent.verify(need, inner)
+        return self.parent.verify(need, in_whole(rows, self.rows))
 
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         if not self._draws_densely():

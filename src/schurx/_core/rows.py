@@ -139,3 +139,13 @@ class Rows(Module):
         return Rows(
             self.size, None, ~mask.flags(), most_gaps=mask.most_kept, most_kept=kept
         )
+
+
+def on_both_sides(rows: Rows, matrix: Array) -> Array:
+    """These rows of it and the same columns, with zeros where they are switched off."""
+    return rows.take(rows.take(matrix), axis=1)
+
+
+def in_whole(rows: Rows, outer: Rows) -> Rows:
+    """`rows.within(outer)`, keeping the mask of `rows`."""
+    return rows.listed().within(outer).keeping(rows.switches())

@@ -59,38 +59,40 @@ congruences = Rules()
 updates = Rules()
 """`(prior covariance, Evidence)` to an `Update`, where the pair has a closed form."""
 
-improper_updates = Rules()
-"""The same in place of the covariance form, for a flat prior. It is internal."""
-
-conversions = Rules()
-"""`(lineax operator, None)` to the same as an `Operator`. It is internal."""
-
-flattenings = Rules()
-"""`(A, None)` to one sparse matrix, where that is the better to factorise. Internal."""
-
-fixed_rows = Rules()
-"""`(cov, None)` to the same with concrete indices in a sparsity pattern. Internal."""
-
-stacks = Rules()
-"""`(A, B)` to A above B, where that needs no dense array. It is internal."""
-
-inverse_pairs = Rules()
-"""`(Inverse, (rows, columns))` to entries of its free precision's inverse. Internal."""
-
-roots = Rules()
-"""`(cov, None)` to a root, where it has none of its own. It is internal."""
-
-posterior_roots = Rules()
-"""`(prior covariance, posterior)` to a root with few columns. It is internal."""
-
-variances = Rules()
-"""`(prior covariance, request)` to many posterior variances at once. It is internal."""
-
 divergences = Rules()
 """`(P, Q)` to KL(N(0, P) ‖ N(0, Q))."""
 
 solve_traces = Rules()
 """`(A, B)` to `tr(A⁻¹ B)`, for a definite A and a symmetric B."""
 
+# The rest are internal. Through them, a layer calls code that it may not import.
+
+improper_updates = Rules()
+"""As `updates`, in place of the covariance form, for a flat prior."""
+
+conversions = Rules()
+"""`(lineax operator, None)` to the same as an `Operator`."""
+
+flattenings = Rules()
+"""`(A, None)` to one sparse matrix, where that is the better to factorise."""
+
+fixed_rows = Rules()
+"""`(cov, None)` to the same with concrete indices in a sparsity pattern."""
+
+stacks = Rules()
+"""`(A, B)` to A above B, where that needs no dense array."""
+
+inverse_pairs = Rules()
+"""`(Inverse, (rows, columns))` to entries of its free precision's inverse."""
+
+roots = Rules()
+"""`(cov, None)` to a root, where it has none of its own."""
+
+posterior_roots = Rules()
+"""`(prior covariance, posterior)` to a root with few columns."""
+
+variances = Rules()
+"""`(prior covariance, request)` to many posterior variances at once."""
+
 square_roots = Rules()
-"""`(A, Need)` to the dense factor of a careful attempt. It is internal."""
+"""`(A, Need)` to the dense factor of a careful attempt."""

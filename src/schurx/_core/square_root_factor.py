@@ -98,6 +98,7 @@ class SquareRootFactor(RegularisedFactor):
             )
             return basis, found & jnp.all(least * fixed._magnitude_along(basis) < 1)
 
+        # A norm of 1/8 puts the first rung at one rounding.
         basis, rung, valid = regularise(need, attempt, fixed.dtype, 1 / 8, TOO_UNEVEN)
         inner = CholeskyFactor.of(
             gram(operator, rung, basis), jnp.ones_like(size), Need.DEFINITE

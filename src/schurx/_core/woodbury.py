@@ -278,9 +278,8 @@ def _verify_capacitance(core: Core, gram: Core, shrink: Core, need: Need) -> Sca
         return valid * require(growth * least < 1, SINGULAR)
     size = dense.diagonal(gram)
     with effort.without_doubts():
-        root = CholeskyFactor.of(gram, size, Need.SEMIDEFINITE).frozen * (
-            size[:, None] > 0
-        )
+        root = CholeskyFactor.of(gram, size, Need.SEMIDEFINITE).frozen
+    root *= size[:, None] > 0
     inner = dense.add_diagonal(matmul(root.T, matmul(core, root)), 1)
     magnitude = 1 + jnp.sum(jnp.abs(root) * matmul(jnp.abs(core), jnp.abs(root)), 0)
     definite = cholesky.is_definite(dense.cholesky(inner), magnitude, least)

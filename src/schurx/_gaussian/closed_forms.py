@@ -51,9 +51,9 @@ def _update_diagonal(prior: Diagonal, evidence: Evidence) -> Update | None:
 
 
 def over_diagonal(operator: LowRankUpdate) -> LowRankUpdate | None:
-    flat = operator.merged()
-    usable = isinstance(flat.base, Diagonal) and 0 < flat.rank < flat.shape[0]
-    return flat if usable else None
+    merged = operator.merged()
+    usable = isinstance(merged.base, Diagonal) and 0 < merged.rank < merged.shape[0]
+    return merged if usable else None
 
 
 @rules.updates.register(LowRankUpdate, priority=20)

@@ -225,15 +225,11 @@ def _conditional_variance(
         added = dense.column_sums(rows.T * cov.matmul(rows.T))
         terms = jnp.sum(rows**2 * cov.magnitude(), axis=1)
         valid = verified(cov, Need.SYMMETRIC) * verified_variances(cov)
-        total, magnitude = (
-            total + valid * clipped(added, terms),
-            magnitude + terms,
-        )
+        total += valid * clipped(added, terms)
+        magnitude += terms
     if cross is not None:
         removed = rows * densified(cross)
-        total, magnitude = (
-            total - removed.sum(axis=1),
-            magnitude + jnp.abs(removed).sum(1),
-        )
+        total -= removed.sum(axis=1)
+        magnitude += jnp.abs(removed).sum(1)
     valid = require(jnp.isfinite(total), "The variances overflow.")
     return valid * clipped(total, magnitude)

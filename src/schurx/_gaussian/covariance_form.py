@@ -10,7 +10,7 @@ from .._core import rules
 from .._core.algebra import add
 from .._core.dense import Dense, is_dense
 from .._core.factor import Columns, Factor, Vector, frozen, implicit_solve
-from .._core.general import clip_variance, is_refinable
+from .._core.general import floored_variance, is_refinable
 from .._core.operator import Operator
 from .._core.products import Congruence, congruence
 from .._core.refusal import Guard, require, unless_cancelled
@@ -30,9 +30,9 @@ TOO_VAGUE = (
 
 def read_cov(prior: Operator, design: Operator) -> Operator:
     """`H K Hᵀ`. A dense design keeps its parts, which know the size of round-off."""
-    read = None if isinstance(design, Dense) else congruence(design, prior)
-    if read is None:
+    if isinstance(design, Dense):
         return Congruence(design, prior)
+    read = congruence(design, prior)
     # This form solves for each row, whatever other methods a subclass may have.
     return (
         Congruence(read.transform, read.cov) if isinstance(read, Congruence) else read
@@ -161,9 +161,8 @@ class CovarianceForm:
             weights = implicit_solve(self.innovation.matmul, solve, data)
         else:
             weights = self.factor.solve(data)
-        return self._either(
-            self._push(weights), data - self._noise_times(weights)
-        ), weights
+        shift = self._either(self._push(weights), data - self._noise_times(weights))
+        return shift, weights
 
     def misfit(self, weights: Readings) -> Readings | None:
         """The part of the data that jitter explains, if it is not on the diagonal."""
@@ -245,7 +244,9 @@ class CovarianceForm:
         values = rules.variances(self.prior, VarianceRequest(self, variables))
         values = self.one_by_one(variables) if values is None else values
         magnitude = lax.stop_gradient(self.magnitude(variables))
-        return self._verify_digits(values, magnitude) * positive(values, magnitude)
+        return self._verify_digits(values, magnitude) * floored_variance(
+            values, magnitude
+        )
 
     def one_by_one(self, variables: Rows) -> Vector:
         """Some variances, at a solve for each."""
@@ -295,9 +296,3 @@ class CovarianceForm:
 def _height(m: int, n: int) -> int:
     """The numbers that one variance holds: few rows are read without a whole field."""
     return m if sizes.is_tiny(m) else max(m, n)
-
-
-def positive(variances: Vector, magnitude: Vector) -> Vector:
-    """A variance below round-off is unknown, but it is zero only if its terms are."""
-    least = roundoff.arithmetic_epsilon(variances.dtype) / 2 * magnitude
-    return roundoff.raised_to(clip_variance(variances, magnitude), least)

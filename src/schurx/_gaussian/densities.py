@@ -120,6 +120,7 @@ def _leave_one_out(loc: Precise, cov: Operator, y: Precise) -> tuple[Array, Vect
             valid *= verified(cov, Need.SEMIDEFINITE)
         precision = factor.inverse_diagonal()
         precision *= valid * require(precision > 0, NEEDED)
+    # As in `log_prob`, the product with zero spreads a NaN over its own data set.
     surprise = factor.solve(residual).T / precision + 0 * residual.sum(0)[:, None]
     return y.value - surprise.reshape(*batch, n), 1 / precision
 

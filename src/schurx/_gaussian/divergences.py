@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
 from .._core import rules
 from .._core.algebra import Sum, add, scale
@@ -26,6 +27,14 @@ from .posterior import Posterior
 
 def _definite(operator: Operator) -> Factor:
     return factor_of(operator, Need.DEFINITE)
+
+
+def _log_gap(excess: Array, ratio: Array) -> Array:
+    """`excess − log(ratio)` for `ratio = 1 + excess`, accurate at every size."""
+    near = jnp.abs(excess) < roundoff.arithmetic_epsilon(excess.dtype) ** 0.2
+    x = jnp.where(near, excess, 0)
+    series = x**2 * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5 - x / 6))))
+    return jnp.where(near, series, excess - jnp.log(ratio))
 
 
 @rules.divergences.register(Operator, Operator, priority=-100)
@@ -57,7 +66,7 @@ def _between_dense(p: Operator, q: Operator) -> Scalar:
     first, second = cholesky(p), cholesky(q)
     lp, lq = first.lower, second.lower
     top, bottom = dense.diagonal(lp), dense.diagonal(lq)
-    gaps = roundoff.log_gap((top - bottom) / bottom, top / bottom)
+    gaps = _log_gap((top - bottom) / bottom, top / bottom)
     spread = dense.triangular_solve_norm(lq, lp - lq)
     return first.valid * second.valid * (0.5 * spread + jnp.sum(gaps))
 
@@ -66,11 +75,7 @@ def _between_dense(p: Operator, q: Operator) -> Scalar:
 def _between_diagonals(p: Diagonal, q: Diagonal) -> Scalar:
     valid = p.factor(Need.DEFINITE).valid * q.factor(Need.DEFINITE).valid
     first, second = p.diagonal(), q.diagonal()
-    return (
-        0.5
-        * valid
-        * jnp.sum(roundoff.log_gap((first - second) / second, first / second))
-    )
+    return 0.5 * valid * jnp.sum(_log_gap((first - second) / second, first / second))
 
 
 @rules.divergences.register(Inverse | Posterior, Inverse | Posterior, priority=20)
@@ -167,7 +172,7 @@ def _column_by_column(a: Operator, b: Operator) -> Scalar:
     refuse_large_dense(a.shape, a.dtype, "The KL divergence between these structures")
     factor, n = _definite(a), a.shape[0]
 
-    def chunk(index: jax.Array) -> jax.Array:
+    def chunk(index: Array) -> Array:
         some = Rows(n, index)
         return jnp.diagonal(some.take(factor.solve(b.block(Rows(n), some))))
 

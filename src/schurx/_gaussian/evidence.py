@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from .._core.algebra import guarded
 from .._core.diagonal import Diagonal
 from .._core.factor import Columns, Factor, Scalar, Vector
+from .._core.general import times
 from .._core.module import Module
 from .._core.operator import Operator
 from .._core.picker import Picker
@@ -20,7 +21,7 @@ from .._core.refusal import SINGULAR, Guard, require
 from .._core.rows import Rows
 from .._numerics import effort
 from .._numerics.regularise import is_consistent
-from .._numerics.roundoff import epsilon, positive_or_one
+from .._numerics.roundoff import agreement, epsilon, positive_or_one
 from .._numerics.white import white_noise
 
 LOG_2PI = math.log(2 * math.pi)
@@ -168,7 +169,7 @@ class Evidence(Module):
 
     def after(self, shift: Vector) -> "Evidence":
         """The same evidence for a prior whose mean has moved by `shift`."""
-        explained = self.mask.take(self.design.matmul(shift[:, None])[:, 0])
+        explained = self.mask.take(times(self.design, shift))
         residual, size = self.residual - explained, self.size + jnp.abs(explained)
         return self.replace(residual=residual, size=size)
 
@@ -243,7 +244,7 @@ def pooled(evidence: Evidence) -> Normalised:
     variance, pull = noise / growth, best * total(noisy * miss / safe)
 
     repeats = seen & ~best & ~noisy
-    agree = jnp.abs(miss) <= 64 * epsilon(miss.dtype) * evidence.size
+    agree = jnp.abs(miss) <= agreement(evidence.size)
     value = best * (evidence.residual + variance * pull)
     merged = evidence.replace(
         residual=value * require(agree | ~repeats, CONTRADICTION),

@@ -7,7 +7,6 @@ each step. Instead the new evidence joins the old, on the first prior.
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import block_diag
-from jaxtyping import Array
 
 from .._core import rules
 from .._core.dense import Dense, is_dense
@@ -132,11 +131,10 @@ def _stacked(old: Evidence, new: Evidence, large: bool) -> Evidence | None:
     pair, n, dtype = (old, new), old.design.shape[1], old.design.dtype
     m = sum(len(each.mask) for each in pair)
 
-    def joined(parts: list) -> Array:
-        return jnp.concatenate(parts)
-
     if old.rows is not None and new.rows is not None:
-        index = joined([old.rows.indices(), new.rows.indices()]).astype(jnp.int32)
+        index = jnp.concatenate([old.rows.indices(), new.rows.indices()]).astype(
+            jnp.int32
+        )
         design = Picker(Rows(n, index, unique=False), dtype)
     elif design is None:
         held = any(isinstance(each.design, Dense) for each in pair)
@@ -145,17 +143,18 @@ def _stacked(old: Evidence, new: Evidence, large: bool) -> Evidence | None:
         design = stacked(old.design, new.design)
 
     noise: Operator | None = None
-    if any(each.variances is None for each in pair):
+    variances = [x for x in (old.variances, new.variances) if x is not None]
+    if len(variances) < 2:
         if not sizes.fits_in_reserve(m, m):
             return None
         blocks = (each.noise or Diagonal(0 * each.residual) for each in pair)
         matrices = map(densified, map(masked, blocks, (old.mask, new.mask)))
         noise = Dense(block_diag(*matrices), True)
     elif old.noise or new.noise:
-        noise = Diagonal(joined([each.variances for each in pair]), None, True)
+        noise = Diagonal(jnp.concatenate(variances), None, True)
 
     unmasked = old.mask.keep is None and new.mask.keep is None
-    mask = Rows(m, None, None if unmasked else joined([old.seen, new.seen]))
-    data = joined([old.residual, new.residual]), joined([old.size, new.size])
-    exact = old.known_exact or new.known_exact
-    return Evidence(design, *data, noise, mask, some_exact=exact)
+    mask = Rows(m, None, None if unmasked else jnp.concatenate([old.seen, new.seen]))
+    residual = jnp.concatenate([old.residual, new.residual])
+    size = jnp.concatenate([old.size, new.size])
+    return Evidence(design, residual, size, noise, mask, some_exact=not noisy)

@@ -100,9 +100,8 @@ def converted(
 
 def suited_to(transform: Operator, cov: Operator) -> Operator:
     """A sparse map needs a pattern, so concrete indices must not be traced with it."""
-    if isinstance(transform, Dense | Picker) or sizes.is_small_graph(
-        transform.shape[0]
-    ):
+    few = sizes.is_small_graph(transform.shape[0])
+    if few or isinstance(transform, Dense | Picker):
         return cov
     return rules.fixed_rows(cov, None) or cov
 

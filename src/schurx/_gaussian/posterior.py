@@ -16,9 +16,9 @@ from .._core.general import densified, factor_of, verdict
 from .._core.inverse import Inverse, InverseFactor
 from .._core.operator import Operator
 from .._core.picker import Picker
-from .._core.refusal import Guard, about, guard_of, is_within_limit, passes
+from .._core.refusal import Guard, about, as_guard, guard_of, is_within_limit, passes
 from .._core.restriction import masked, principal
-from .._core.rows import Rows
+from .._core.rows import Rows, in_whole
 from .._core.square_root_factor import SquareRootFactor
 from .._core.stored import Stored
 from .._numerics import effort, sizes
@@ -71,18 +71,14 @@ def _solved(
     source = None if stored is None else source_of(prior, evidence)
     if stored is None:
         evidence = without_surplus(prior, evidence).evidence
-    if isinstance(prior, Inverse):
+    if isinstance(prior, Inverse) and effort.reached(Effort.CAREFUL) and stored is None:
         # A precision may be singular until it has taken part of the readings.
-        if effort.reached(Effort.CAREFUL) and stored is None:
-            prior, moved, evidence = stiffened(prior, evidence)
-            prior = prior.factorised()
-            force = evidence.design.transpose().matmul(
-                moved.matmul(evidence.residual[:, None])
-            )
-            start = prior.matmul(force)[:, 0]
-            evidence = evidence.after(start)
-        else:
-            prior = prior.factorised()
+        prior, moved, evidence = stiffened(prior, evidence)
+        prior, pull = prior.factorised(), moved.matmul(evidence.residual[:, None])
+        start = prior.matmul(evidence.design.transpose().matmul(pull))[:, 0]
+        evidence = evidence.after(start)
+    elif isinstance(prior, Inverse):
+        prior = prior.factorised()
     if stored is None:
         factor = data_factor(prior, evidence, Need.SEMIDEFINITE)
     else:
@@ -148,7 +144,7 @@ class Posterior(Operator):
         return self.replace(room=room) if fits and plain and 0 < new < room else None
 
     def guard(self) -> Scalar:
-        return 0 * jax.lax.stop_gradient(self.valid) + 1
+        return as_guard(self.valid)
 
     def _guarded(self, valid: Guard) -> Operator:
         return self.replace(valid=self.valid * valid)
@@ -196,8 +192,7 @@ class Posterior(Operator):
         return self.guard() * verdict(need, True, semidefinite)
 
     def _verify_prior(self, need: Need, rows: Rows) -> Guard:
-        inner = rows.listed().within(self.kept).keeping(rows.switches())
-        return general.verified(self.prior, need, inner)
+        return general.verified(self.prior, need, in_whole(rows, self.kept))
 
     def _draws_densely(self) -> bool:
         """Whether its own entries cost less than a draw of the whole prior."""

@@ -16,7 +16,7 @@ from .._core.inputs import MatrixLike, as_covariance
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
 from .._core.products import Congruence
-from .._core.refusal import about, guard_of, require
+from .._core.refusal import about, as_guard, guard_of, require
 from .._numerics import sizes
 from .._numerics.dense import matmul
 from .._numerics.polar import symmetric_root
@@ -74,7 +74,10 @@ def _is_best_dense(cov: Operator) -> bool:
 
 
 def _has_foreign_draws(cov: Operator) -> bool:
-    """A structure from elsewhere takes its numbers from a key, and not from us."""
+    """A structure from elsewhere takes its numbers from a key, and not from us.
+
+    A flag would not do, since a user's subclass of one of ours would inherit it.
+    """
     ours = type(cov).__module__.startswith(__name__.split(".")[0] + ".")
     return not ours or any(map(_has_foreign_draws, cov.children()))
 
@@ -112,7 +115,7 @@ class Root(Operator):
     def matmul(self, x: Columns) -> Float[Array, "m k"]:
         if x.shape[1] == 0:
             return jnp.zeros((self.shape[0], 0), self.dtype)
-        guard = 0 * jax.lax.stop_gradient(self.valid) + 1
+        guard = as_guard(self.valid)
         if not self.transposed:
             return guard * self._color(x)
         start = jnp.ones((self.width, x.shape[1]), self.dtype)

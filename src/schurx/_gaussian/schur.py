@@ -10,17 +10,24 @@ from .._core.checked import checked
 from .._core.dense import is_dense
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Factor, Need, Scalar, Vector
-from .._core.general import dense_root, densified, factor_of, verified
+from .._core.general import dense_root, densified, factor_of, floored_variance, verified
 from .._core.inputs import MatrixLike, as_covariance, as_operator, common_dtype
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
-from .._core.refusal import Guard, about, require, require_finite, unless_cancelled
+from .._core.refusal import (
+    Guard,
+    about,
+    as_guard,
+    require,
+    require_finite,
+    unless_cancelled,
+)
 from .._core.restriction import principal, submatrix
 from .._core.rows import Rows
 from .._core.stored import Stored
 from .._numerics import dense, effort, roundoff
 from .._numerics.batching import map_chunks
-from .covariance_form import Data, positive
+from .covariance_form import Data
 
 
 def schur_complement(
@@ -98,9 +105,6 @@ class SchurComplement(Operator):
 
         return effort.once((self.bottom, self.stored), factorise)
 
-    def _guard(self) -> Scalar:
-        return 0 * lax.stop_gradient(self.valid) + 1
-
     def _guarded(self, valid: Guard) -> Operator:
         return self.replace(valid=self.valid * valid)
 
@@ -110,14 +114,14 @@ class SchurComplement(Operator):
     def _unless_cancelled(self, variances: Vector, variables: Rows) -> Guard:
         terms, b = variables.take(self.magnitude()), self.cross.shape[1]
         refinable = general.is_refinable(self.bottom)
-        return self._guard() * unless_cancelled(variances, terms, b, refinable)
+        return as_guard(self.valid) * unless_cancelled(variances, terms, b, refinable)
 
     def transpose(self) -> Operator:
         return self
 
     def matmul(self, x: Columns) -> Columns:
         weights = self._factor().solve(self.cross.transpose().matmul(x))
-        return self._guard() * (self.top.matmul(x) - self.cross.matmul(weights))
+        return as_guard(self.valid) * (self.top.matmul(x) - self.cross.matmul(weights))
 
     def diagonal(self) -> Vector:
         factor, (a, b) = self._factor(), self.cross.shape
@@ -128,7 +132,7 @@ class SchurComplement(Operator):
 
         found = self.top.diagonal() - map_chunks(explained, jnp.arange(a), b)
         with about("covariance"):
-            floored = positive(found, lax.stop_gradient(self.magnitude()))
+            floored = floored_variance(found, lax.stop_gradient(self.magnitude()))
         return self._unless_cancelled(found, Rows(a)) * floored
 
     def magnitude(self) -> Vector:
@@ -140,7 +144,9 @@ class SchurComplement(Operator):
         own, pull = self.top.block(rows, columns), self._with_data(columns)
         if rows is not columns:
             some = submatrix(self.cross, rows, Rows(len(pull)))
-            return self._guard() * (own - some.matmul(self._factor().solve(pull)))
+            return as_guard(self.valid) * (
+                own - some.matmul(self._factor().solve(pull))
+            )
         block = dense.symmetrize(own) - self._factor().gram(pull)
         return self._unless_cancelled(dense.diagonal(block), rows) * block
 
@@ -151,7 +157,7 @@ class SchurComplement(Operator):
         return self.replace(top=principal(self.top, rows), cross=cross)
 
     def verify(self, need: Need, rows: Rows) -> Guard:
-        valid = self._guard() * verified(self.top, Need.SYMMETRIC, rows)
+        valid = as_guard(self.valid) * verified(self.top, Need.SYMMETRIC, rows)
         return valid * general.verdict(
             need, True, lambda: general.block_is_semidefinite(self, rows)
         )

@@ -14,6 +14,7 @@ from .._core.algebra import Sum
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Need, Vector, frozen
 from .._core.foreign import product_epsilon
+from .._core.general import floored_variance
 from .._core.operator import Operator
 from .._core.refusal import Guard, require
 from .._core.rows import Rows
@@ -21,7 +22,7 @@ from .._core.square_root_factor import SquareRootFactor, roughened
 from .._numerics import dense, effort, roundoff, sizes, square_root, white
 from .._numerics.batching import CHUNK_ENTRIES, map_chunks, rarely
 from .._numerics.dense import matmul
-from .covariance_form import TOO_VAGUE, CovarianceForm, Data, positive
+from .covariance_form import TOO_VAGUE, CovarianceForm, Data
 from .evidence import Evidence, Readings
 
 
@@ -41,9 +42,8 @@ class SquareRootForm(CovarianceForm):
         self.gains = factor.valid * self.rough.matmul(self.readings)
         own = self._noise_of(jnp.eye(len(basis), dtype=basis.dtype))
         own += self.mask.others().take(basis.T)
-        inner = square_root.gram(self.readings.T, self.gains) + square_root.gram(
-            basis, own
-        )
+        inner = square_root.gram(self.readings.T, self.gains)
+        inner += square_root.gram(basis, own)
         self.inner = CholeskyFactor.of(
             inner, jnp.ones_like(factor.ridge), Need.DEFINITE
         )
@@ -53,10 +53,8 @@ class SquareRootForm(CovarianceForm):
 
     def _noise_of(self, weights: Data) -> Data:
         """`R Tᵀ weights`, with the noise as it was factorised."""
-        weights, noise = (
-            self.mask.take(matmul(self.factor.basis.T, weights)),
-            self.evidence.noise,
-        )
+        weights = self.mask.take(matmul(self.factor.basis.T, weights))
+        noise = self.evidence.noise
         own = (
             0 if noise is None else roughened(noise, self.factor.level).matmul(weights)
         )
@@ -73,9 +71,8 @@ class SquareRootForm(CovarianceForm):
         weights = self._solve(data)
         shift = matmul(self.gains, weights)
         step = self._solve(data - self._noise_of(weights), shift)
-        return shift + matmul(self.gains, step), matmul(
-            self.factor.basis.T, weights + step
-        )
+        shift += matmul(self.gains, step)
+        return shift, matmul(self.factor.basis.T, weights + step)
 
     def misfit(self, weights: Readings) -> Readings:
         extra = self._jitter_times(self.design.transpose().matmul(weights[:, None]))
@@ -104,11 +101,8 @@ class SquareRootForm(CovarianceForm):
             extra = self._jitter_times(rest)
             return field - extra - matmul(self.gains, self._solve(0 * weights, extra))
 
-        return (
-            rarely(self.factor.level > 0, without_jitter, lambda: field),
-            rest,
-            weights,
-        )
+        product = rarely(self.factor.level > 0, without_jitter, lambda: field)
+        return product, rest, weights
 
     def matmul(self, x: Columns) -> Columns:
         return self.evidence.settled(self._joseph(self.evidence.settled(x))[0])
@@ -186,7 +180,9 @@ class SquareRootForm(CovarianceForm):
 
     def variances(self, variables: Rows) -> Vector:
         values, magnitude = self._variances(variables)
-        return self._verify_digits(values, magnitude) * positive(values, magnitude)
+        return self._verify_digits(values, magnitude) * floored_variance(
+            values, magnitude
+        )
 
     def _verify_digits(self, variances: Vector, magnitude: Vector) -> Guard:
         """Refuse a filter step whose process noise drowned in the rounded state."""

@@ -7,7 +7,7 @@ from jaxtyping import Array
 from .._core.dense import Dense
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Need, Scalar, Vector
-from .._core.general import densified, factor_of
+from .._core.general import densified, factor_of, times
 from .._core.inverse import Inverse
 from .._core.operator import Operator
 from .._core.products import congruence
@@ -90,7 +90,7 @@ def _by_normal_equations(
         spread = factor_of(
             masked(evidence.noise, evidence.mask), Need.DEFINITE
         ).logdet()
-        misfit = jnp.sum(miss * weight.matmul(miss[:, None])[:, 0])
+        misfit = jnp.sum(miss * times(weight, miss))
         return -0.5 * (misfit + spread + (evidence.count - n) * LOG_2PI)
 
     unit = jnp.eye(n, dtype=data.dtype)
@@ -156,8 +156,8 @@ def _by_elimination(evidence: Evidence, stiffness: Vector) -> Normalised:
 def _pivot_weights(H: Array, noise: Array, seen: Array, stiffness: Vector) -> Array:
     """1 over the deviation of each row's noise, with stand-ins for 0 and infinity."""
     n, eps = len(stiffness), roundoff.epsilon(H.dtype)
-    flat = 1 / positive_or_one(jnp.max(jnp.abs(H[:-n]), axis=0))
-    units = jnp.where(stiffness > 0, lax.rsqrt(positive_or_one(stiffness)), flat)
+    by_data = 1 / positive_or_one(jnp.max(jnp.abs(H[:-n]), axis=0))
+    units = jnp.where(stiffness > 0, lax.rsqrt(positive_or_one(stiffness)), by_data)
     length = positive_or_one(jnp.linalg.norm(H * units, axis=1))
     weights = jnp.where(seen & (noise > 0), lax.rsqrt(positive_or_one(noise)), 0)
     # An exact row outweighs every other, but its round-off does not.

@@ -29,6 +29,7 @@ from .posterior import Posterior
 from .written_out import written_out
 
 Kept = Dense | Diagonal | Posterior
+"""The covariances that a dense map holds as they are. Others are written out."""
 
 
 def add_noise(cov: MatrixLike, noise: NoiseLike) -> Operator:
@@ -72,7 +73,7 @@ def cov_transform(J: MatrixLike, cov: MatrixLike) -> Operator:
 @checked
 def _cov_transform(transform: Operator, cov: Operator) -> Operator:
     transform = formed_if_short(transform, cov)
-    if isinstance(cov, Flat):
+    if isinstance(cov, Flat):  # Its rule would skip what follows for the finite part.
         finite = _cov_transform(transform, cov.finite)
         return Flat(finite, cov.directions.through(transform).unrounded())
     if isinstance(cov, Dense):  # Its checks cost more than its products.

@@ -23,7 +23,7 @@ from .._core.diagonal import Diagonal
 from .._core.factor import Need, Scalar, Vector
 from .._core.flat import split_flat
 from .._core.foreign import formed_if_short
-from .._core.general import verified, verified_variances
+from .._core.general import times, verified, verified_variances
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -137,19 +137,16 @@ def impute(
 
 def verified_evidence(model: Model, advice: str) -> tuple[Evidence, Guard]:
     """The evidence about `x − loc`, with nothing in the rows that were not seen."""
-    design, noise, mask = (
-        formed_if_short(model.design, model.cov),
-        model.noise,
-        model.mask,
-    )
+    design = formed_if_short(model.design, model.cov)
+    noise = model.noise
+    mask = model.mask
     if isinstance(design, Dense):
         design = jax.tree.map(mask.take, as_entries(design))
     data = model.data.map(mask.take)
-    expected = model.loc.map(lambda loc: mask.take(design.matmul(loc[:, None])[:, 0]))
+    expected = model.loc.map(lambda loc: mask.take(times(design, loc)))
     valid = model.valid * require_finite(data.value, model.name, advice)
-    valid *= require_finite(model.loc.value, "loc") * require_finite(
-        expected.value, "H"
-    )
+    located = require_finite(model.loc.value, "loc")
+    valid *= located * require_finite(expected.value, "H")
     residual, size = data.minus(expected), jnp.abs(data.value) + jnp.abs(expected.value)
     if data.rest is not None and not isinstance(design, Picker):
         # The caller gave more digits than a float32 product with `loc` keeps.
@@ -163,10 +160,8 @@ def verified_evidence(model: Model, advice: str) -> tuple[Evidence, Guard]:
         valid *= verified_noise(noise, mask)
         if noise._has_cheap_diagonal():
             # A mean is judged in posterior deviations, which little noise makes tiny.
-            spread, pull = (
-                jnp.sqrt(noise.diagonal()),
-                jnp.abs(residual) * len(mask) ** 0.25,
-            )
+            spread = jnp.sqrt(noise.diagonal())
+            pull = jnp.abs(residual) * len(mask) ** 0.25
             valid *= unless_cancelled(jnp.where(spread > 0, spread, pull), pull)
     evidence = Evidence(
         design, residual, size, noise, mask, some_exact=model.some_exact

@@ -54,9 +54,8 @@ def solve(A: MatrixLike, b: VectorLike) -> Float[Array, "n *k"]:
 def _solve(operator: Operator, rhs: Array) -> Array:
     valid = require_finite(rhs, "b")
     columns = rhs if rhs.ndim == 2 else rhs[:, None]
-    return valid * factor_of(operator, Need.INVERTIBLE).solve(columns).reshape(
-        rhs.shape
-    )
+    solved = factor_of(operator, Need.INVERTIBLE).solve(columns)
+    return valid * solved.reshape(rhs.shape)
 
 
 def logdet(A: MatrixLike) -> Scalar:

@@ -99,10 +99,8 @@ def _cholesky_by_lapack(a: Square) -> Square:
         return lapack.cholesky(a)
     # Left-looking elimination, which writes each panel once, in LAPACK's layout.
     # Without the barrier, XLA would turn the first write into a slow padding.
-    upper, width = (
-        lax.optimization_barrier(jnp.zeros(a.shape, a.dtype)),
-        _panel_width(n),
-    )
+    upper = lax.optimization_barrier(jnp.zeros(a.shape, a.dtype))
+    width = _panel_width(n)
     for j in range(0, n, width):
         done = upper[:j, j:]
         panel = a[j : j + width, j:] - matmul(done[:, :width].T, done)

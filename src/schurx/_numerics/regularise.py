@@ -11,9 +11,14 @@ from jaxtyping import Array, Bool, Float
 
 from .cg import Matmul
 from .dense import column_sums
-from .roundoff import epsilon, leeway, positive_or_one, probe
+from .roundoff import agreement, leeway, positive_or_one, probe
 
 T = TypeVar("T")
+
+# A misfit of this share of the signal is noise that the user should declare.
+_PLAIN_NOISE = 0.03
+# float64's usual share, which any offset is allowed.
+_OFFSET = 1e-5
 
 
 def exceeds(
@@ -71,12 +76,6 @@ def is_consistent(
     allowed = jnp.minimum(share, _PLAIN_NOISE) * jnp.abs(residual)
     # An offset in the data must not excuse a misfit that is large beside the prior.
     allowed = jnp.minimum(allowed, _PLAIN_NOISE * unit + _OFFSET * jnp.abs(residual))
-    allowed += 64 * epsilon(residual.dtype) * size
+    allowed += agreement(size)
     worst = jnp.max(jnp.abs(misfit) / unit, initial=0)
     return worst <= jnp.max(allowed / unit, initial=0)
-
-
-# A misfit of this share of the signal is noise that the user should declare.
-_PLAIN_NOISE = 0.03
-# float64's usual share, which any offset is allowed.
-_OFFSET = 1e-5

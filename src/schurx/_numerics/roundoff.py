@@ -32,6 +32,11 @@ def arithmetic_epsilon(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
+def agreement(size: Float[Array, " m"]) -> Float[Array, " m"]:
+    """How far apart two exact readings of this size may be, and still be the same."""
+    return 64 * epsilon(size.dtype) * size
+
+
 def clearance(dtype: DTypeLike, terms: int = 1) -> float:
     """The share of its terms that a difference needs to be right to a percent.
 
@@ -166,14 +171,6 @@ def _one_order_more(primals: tuple, _: tuple) -> tuple[Array, Array]:
 def is_differentiated(tree: object) -> Bool[Array, ""]:
     """Whether a derivative passes through any of these arrays. It is a constant."""
     return sum(map(_order_of_derivative, jax.tree.leaves(tree)), jnp.zeros(())) > 0
-
-
-def log_gap(excess: Array, ratio: Array) -> Array:
-    """`excess − log(ratio)` for `ratio = 1 + excess`, accurate at every size."""
-    near = jnp.abs(excess) < arithmetic_epsilon(excess.dtype) ** 0.2
-    x = jnp.where(near, excess, 0)
-    series = x**2 * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5 - x / 6))))
-    return jnp.where(near, series, excess - jnp.log(ratio))
 
 
 def magnitude_of(variances: Float[Array, " n"]) -> Float[Array, " n"]:

@@ -57,10 +57,8 @@ def check_operator(
         ...     operations=["logdet"],
         ... )
     """
-    unknown = {*operations} - {*OPERATIONS} | {*transformations} - {
-        *TRANSFORMATIONS,
-        "eager",
-    }
+    unknown = {*operations} - {*OPERATIONS}
+    unknown |= {*transformations} - {*TRANSFORMATIONS, "eager"}
     if unknown:
         raise ValueError(f"Unknown operations or transformations: {sorted(unknown)}.")
     make = (

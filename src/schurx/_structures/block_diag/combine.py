@@ -54,10 +54,8 @@ def _(operator: Inverse, layout: Layout) -> Batches | None:
 
 @blocks_of.register
 def _(operator: Masked, layout: Layout) -> Batches | None:
-    blocks, masks = (
-        square_blocks_of(operator.parent, layout),
-        split_mask(operator.mask, layout),
-    )
+    blocks = square_blocks_of(operator.parent, layout)
+    masks = split_mask(operator.mask, layout)
     return blocks and each(
         lambda B, mask: Masked(B, mask, operator.fill), blocks, masks
     )
@@ -109,10 +107,8 @@ def _split_evidence(evidence: Evidence, prior: BlockDiag) -> list[Evidence] | No
         designs = pulled and each(lambda H: H.transpose(), pulled)
     if designs is None:
         return None
-    rows, absent = (
-        Layout(layout.runs, tuple(H.shape[0] for H in designs)),
-        [None] * len(designs),
-    )
+    rows = Layout(layout.runs, tuple(H.shape[0] for H in designs))
+    absent = [None] * len(designs)
     noises = (
         absent if evidence.noise is None else square_blocks_of(evidence.noise, rows)
     )

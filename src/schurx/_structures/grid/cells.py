@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._core.dense_factor import CholeskyFactor
-from ..._core.rows import Rows
+from ..._core.rows import Rows, on_both_sides
 from ..._numerics import dense, sizes
 
 # Cells are worked on together while their fields stay within a core's cache or so.
@@ -32,7 +32,7 @@ def gaps_in(mask: Rows) -> Rows:
 def padded(cells: Rows, block: Float[Array, "g g"]) -> Float[Array, "g g"]:
     """The block with the identity in the rows and columns of the padding."""
     used = cells.switches()
-    return dense.add_diagonal(used.take(used.take(block), axis=1), ~used.flags())
+    return dense.add_diagonal(on_both_sides(used, block), ~used.flags())
 
 
 def _in_batches(cells: Rows, work: Callable, items: Array) -> tuple[Callable, tuple]:

@@ -114,6 +114,7 @@ class SchurFactor(_KeptFactor):
     schur: CholeskyFactor
     weight: Scalar | None
     bounded: bool = eqx.field(static=True)
+    """Whether the gaps are known, before tracing, to fit in their list."""
 
     @classmethod
     def of(
@@ -133,15 +134,9 @@ class SchurFactor(_KeptFactor):
             terms = 256 / weight
         terms = jnp.where(gaps.flags(), terms, 1)
         schur = CholeskyFactor.of(cells.padded(gaps, block), terms, Need.DEFINITE)
-        shared = (
-            keep * whole.jitter,
-            schur.valid,
-            matrix,
-            keep,
-            whole,
-            need.allows_jitter,
-        )
-        return cls(*shared, gaps, schur, weight, mask.most_gaps is not None)
+        shared = keep * whole.jitter, schur.valid, matrix, keep, whole
+        bounded = mask.most_gaps is not None
+        return cls(*shared, need.allows_jitter, gaps, schur, weight, bounded)
 
     @property
     def _sign(self) -> int:
@@ -223,9 +218,8 @@ class IteratedFactor(_KeptFactor):
         noise; iterating on the covariance itself would slow down as the noise falls.
         """
         assert self.excess is not None and self.floor is not None
-        weight = (self.keep / roundoff.positive_or_one(self.floor + self.excess))[
-            :, None
-        ]
+        noise = roundoff.positive_or_one(self.floor + self.excess)
+        weight = (self.keep / noise)[:, None]
         share = jnp.where(self.keep[:, None], weight * self.excess[:, None], 1) ** 0.5
         pull = self.whole.solve(rhs)
         force = self._by_cg(

@@ -121,6 +121,7 @@ def _logdet_jvp(
     values = logdet_samples(*primals, stop=stop)
     left = solve(matrix, whitener, whitener.colour(signs), stop)
     right = _tangent_product(matrix, tangents[0], whitener.whiten_transposed(signs))
+    # The product with zero gives the slope of a failed estimate its NaN.
     return values, jnp.sum((left + 0 * values) * right, axis=0)
 
 

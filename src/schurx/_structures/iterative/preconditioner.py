@@ -10,17 +10,17 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._numerics import dense, lapack
-from ..._numerics.roundoff import epsilon
+from ..._numerics.roundoff import epsilon, positive_or_one
 from ..._numerics.sharding import device_count, pad_rows
 
-Columns = Callable[[Int[Array, " b"]], Float[Array, "n b"]]
+ColumnsAt = Callable[[Int[Array, " b"]], Float[Array, "n b"]]
 Sample = tuple[Int[Array, " s"], Float[Array, " s"]]
 
 _PIVOTS_AT_ONCE = 64
 
 
 def pivoted_cholesky(
-    columns: Columns, diagonal: Float[Array, " n"], rank: int
+    columns: ColumnsAt, diagonal: Float[Array, " n"], rank: int
 ) -> tuple[Float[Array, "n rank"], Float[Array, " n"]]:
     """`L` with `L Lᵀ ≈ A`, and `diag(A - L Lᵀ)`, for `A` with entries of at most 1.
 
@@ -108,7 +108,7 @@ class Whitener(eqx.Module):
 
 
 def build_whitener(
-    columns: Columns,
+    columns: ColumnsAt,
     diagonal: Float[Array, " n"],
     noise: Float[Array, " n"],
     rank: int,
@@ -121,8 +121,7 @@ def build_whitener(
     """
     n, eps = len(diagonal), jnp.finfo(diagonal.dtype).eps
     # Work on correlations, so that no choice below depends on a variable's units.
-    total = jnp.abs(diagonal + noise)
-    total = jnp.where(total > 0, total, 1)
+    total = positive_or_one(jnp.abs(diagonal + noise))
     sd = jnp.sqrt(total)
     L, residual = jnp.zeros((n, 0), sd.dtype), diagonal / total
     if rank > 0:

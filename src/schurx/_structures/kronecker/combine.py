@@ -28,9 +28,9 @@ def _on_sides(operator: Operator, sides: tuple[int, ...]) -> Kronecker | None:
     if isinstance(operator, Inverse) and operator.free is None:
         precision = _on_sides(operator.precision, sides)
         cov = precision and Kronecker(*map(invert, precision.factors))
-        return (
-            cov if cov is None or operator.gain is None else cov.scaled(operator.gain)
-        )  # type: ignore[return-value]
+        if cov is None or operator.gain is None:
+            return cov
+        return cov.scaled(operator.gain)
     if isinstance(operator, Kronecker):
         return operator if operator.heights == operator.sides == sides else None
     return as_kronecker(operator, sides) if is_uniform(operator) else None

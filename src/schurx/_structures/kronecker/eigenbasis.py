@@ -123,9 +123,8 @@ def _with_small_values_resolved(
     def cluster(state: tuple) -> tuple[Array, Array]:
         _, values, unsettled = state
         top = jnp.max(unsettled * jnp.abs(values))
-        return unsettled & (
-            jnp.abs(values) < arithmetic_epsilon(F.dtype) ** 0.25 * top
-        ), top
+        small = jnp.abs(values) < arithmetic_epsilon(F.dtype) ** 0.25 * top
+        return unsettled & small, top
 
     def is_coarse(state: tuple) -> Array:
         small, top = cluster(state)

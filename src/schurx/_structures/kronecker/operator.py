@@ -48,13 +48,13 @@ def as_factors(kind: type, factors: Sequence[MatrixLike]) -> tuple[Operator, ...
     """The arguments as operators of one dtype, with those of `kind` opened up."""
     if not factors:
         raise ValueError(f"`{kind.__name__}` needs at least one factor.")
-    dtype, flat = common_dtype(*factors), []
+    dtype, opened = common_dtype(*factors), []
     for position, factor in enumerate(factors):
         operator = as_operator(factor, f"factors[{position}]", dtype)
         if 0 in operator.shape:
             raise ValueError(f"`factors[{position}]` is empty: shape {operator.shape}.")
-        flat += operator.children() if isinstance(operator, kind) else [operator]
-    return tuple(flat)
+        opened += operator.children() if isinstance(operator, kind) else [operator]
+    return tuple(opened)
 
 
 class Kronecker(Grid):
@@ -144,7 +144,7 @@ class Kronecker(Grid):
         parts = self.factors, along(rows, self.heights), along(columns, self.sides)
         return math.prod(F._pairs(i, j) for F, i, j in zip(*parts, strict=True))  # type: ignore[return-value]
 
-    def scaled(self, scalar: Scalar) -> Operator:
+    def scaled(self, scalar: Scalar) -> "Kronecker":
         return Kronecker(scale(self.factors[0], scalar), *self.factors[1:])
 
     def promised(self) -> Operator:

@@ -33,7 +33,9 @@ def factor_with_pins(part: Masked, need: Need) -> Factor:
     metric = identity(terms[0])
     basis = eigenbasis.diagonalise((*terms, metric), [F.shape[0] for F in factors])
     spectrum = basis._replace(values=basis.values[:-1]).spectrum.ravel()
-    clear = spectrum[1:] > 16 * epsilon(part.dtype) * jnp.max(spectrum)
+    # The next eigenvalue is known only to a rounding of the largest.
+    rounding = 16 * epsilon(part.dtype) * jnp.max(spectrum)
+    clear = spectrum[1:] > rounding
     lift = jnp.min(jnp.where(clear, spectrum[1:], jnp.max(spectrum)))
     lowest = [jax.nn.one_hot(0, side, dtype=part.dtype) for side in basis.grid]
     mode = [
@@ -52,7 +54,5 @@ def factor_with_pins(part: Masked, need: Need) -> Factor:
     stiffened = LowRankUpdate(part, free, lift)
     stiff = without_jitter(SchurFactor.of(stiffened, part.mask, whole, need))
     factor = WoodburyFactor.over(stiffened, stiff, None, free, -lift[None, None], need)
-    # The next eigenvalue is known only to a rounding of the largest.
     slack = jnp.exp(factor.log_determinant)
-    rounding = 16 * epsilon(part.dtype) * jnp.max(spectrum)
     return spoiled(factor, require(slack * lift > rounding, SINGULAR))

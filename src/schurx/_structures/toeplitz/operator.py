@@ -106,9 +106,8 @@ class Toeplitz(Grid):
             elimination = schur.eliminate(column.at[0].add(level * unit))
             solve = functools.partial(schur.apply_inverse, elimination.first_column)
             scaled = (column[0] > 0) | jnp.all(column == 0)
-            return elimination, scaled & exceeds(
-                solve, jnp.full_like(column, unit), least
-            )
+            definite = exceeds(solve, jnp.full_like(column, unit), least)
+            return elimination, scaled & definite
 
         elimination, level, valid = regularise(
             need, attempt, dtype, jnp.maximum(2 * norm, 1)
