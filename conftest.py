@@ -34,3 +34,9 @@ def _few_compiled_programs():
 def sparse_solver(monkeypatch):
     """Small graphs, which are quick to check, reach the solver of large ones."""
     monkeypatch.setattr(sizes, "is_small_graph", lambda nodes: False)
+
+
+@pytest.fixture
+def without_x64():
+    with jax.enable_x64(False):
+        yield

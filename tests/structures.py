@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 import scipy.linalg
-from support import diagonal, normal, spd
+from support import dense_chain, dense_kronecker_sum, diagonal, normal, spd
 
 import schurx as sx
 from schurx.testing import OPERATIONS
@@ -62,10 +62,9 @@ def stack(count, size):
 def chain(steps, size):
     blocks = np.stack([spd(size, seed) + np.eye(size) for seed in range(steps)])
     below = 0.2 * normal(steps - 1, size, size)
-    lower = np.pad(scipy.linalg.block_diag(*below), ((size, 0), (0, size)))
     return Structure(
         lambda t: sx.BlockTriDiag(t**2 * like(t, blocks), t * like(t, below)),
-        lambda t: t**2 * scipy.linalg.block_diag(*blocks) + t * (lower + lower.T),
+        lambda t: dense_chain(t**2 * blocks, t * below),
     )
 
 
@@ -119,10 +118,6 @@ def combined(ours, theirs):
         )
 
     return combine
-
-
-def dense_kronecker_sum(A, B):
-    return np.kron(A, np.eye(len(B))) + np.kron(np.eye(len(A)), B)
 
 
 def through_functions(A):

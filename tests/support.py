@@ -1,13 +1,18 @@
 """Seeded matrices, dense NumPy answers and assertions that the tests share."""
 
+import equinox as eqx
 import jax
 import jax.extend
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 import pytest
+import scipy.linalg
 
+import schurx as sx
 from schurx._numerics import one_kernel
+
+PAIR = np.array([[2.0, 1], [1, 2]])
 
 
 def spd(n, seed=0):
@@ -25,6 +30,21 @@ def rbf(x, length=1.0):
 
 def diagonal(values):
     return lx.DiagonalLinearOperator(jnp.asarray(values))
+
+
+def moments(mean, cov):
+    return mean, sx.variance(cov)
+
+
+def dense_chain(blocks, below):
+    size = blocks.shape[1]
+    lower = np.pad(scipy.linalg.block_diag(*below), ((size, 0), (0, size)))
+    return scipy.linalg.block_diag(*blocks) + lower + lower.T
+
+
+def dense_kronecker_sum(A, B):
+    first, second = (np.eye(len(side), dtype=side.dtype) for side in (A, B))
+    return np.kron(A, second) + np.kron(first, B)
 
 
 def dense_observe(loc, cov, H, y, noise):
@@ -70,6 +90,16 @@ def equations(jaxpr):
             with equation.params["manner"].context():
                 inner = jax.make_jaxpr(equation.params["function"])(arrays)
             yield from equations(inner)
+
+
+def equations_of(function, *args):
+    return list(equations(eqx.filter_make_jaxpr(function)(*args)[0].jaxpr))
+
+
+def factorisations(function, *args, kinds=("cholesky",)):
+    """The rows of each matrix that the traced program hands to these kernels."""
+    steps = [x for x in equations_of(function, *args) if x.primitive.name in kinds]
+    return [step.invars[0].aval.shape[-1] for step in steps]
 
 
 def largest_array(function, *args):

@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 import scipy.linalg
 from oracle import PLAIN, Problem, dense_problem, read
-from support import assert_close, dense_observe, diagonal, normal, rbf, spd
+from support import (
+    assert_close,
+    dense_kronecker_sum,
+    dense_observe,
+    diagonal,
+    normal,
+    rbf,
+    spd,
+)
 from tiers import sampled
 
 import schurx as sx
@@ -87,11 +95,6 @@ def tridiagonal(middle, below):
     return np.diag(middle) + np.diag(below, -1) + np.diag(below, 1)
 
 
-def dense_lattice(A, B):
-    eye = np.eye(len(A), dtype=A.dtype)
-    return np.kron(A, eye) + np.kron(eye, B)
-
-
 def dense_path(weights, ground):
     zero = 0 * ground[:1]
     return tridiagonal(ground + np.r_[weights, zero] + np.r_[zero, weights], -weights)
@@ -147,7 +150,7 @@ HOLDERS = {
     "lattice": Holder(
         lattice,
         lambda A, B: sx.inv(sx.KroneckerSum(A, B)),
-        dense_lattice,
+        dense_kronecker_sum,
         precision=True,
         mixes_units=False,
     ),

@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 import scipy.linalg
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
-from support import assert_close, dense_observe, equations, normal, spd
+from support import (
+    assert_close,
+    dense_chain,
+    dense_observe,
+    equations_of,
+    normal,
+    spd,
+)
 
 import schurx as sx
 from schurx.testing import check_operator
 
 BLOCKS = np.stack([spd(2, seed) + np.eye(2) for seed in range(10)])
 BELOW = 0.2 * normal(9, 2, 2)
-
-
-def dense_chain(diagonal, below):
-    size = diagonal.shape[1]
-    lower = np.pad(scipy.linalg.block_diag(*below), ((size, 0), (0, size)))
-    return scipy.linalg.block_diag(*diagonal) + lower + lower.T
 
 
 def test_mixed_blocks_conform():
@@ -38,8 +39,7 @@ def test_mixed_blocks_conform():
 def test_the_program_does_not_grow_with_the_number_of_blocks():
     def length(pairs):
         cov, x = sx.BlockDiag(*[BLOCKS[0], [[1.0]]] * pairs), np.zeros(3 * pairs)
-        program = jax.make_jaxpr(lambda cov: sx.log_prob(x, cov, x))(cov)
-        return len(list(equations(program.jaxpr)))
+        return len(equations_of(lambda cov: sx.log_prob(x, cov, x), cov))
 
     assert length(300) == length(3)
 

@@ -5,15 +5,13 @@ import functools
 import jax
 import numpy as np
 import pytest
+from support import normal, rbf
 
 from schurx._numerics.cg import conjugate_gradients
 
-jax.config.update("jax_enable_x64", True)
-
 N = 60
-POINTS = np.linspace(0, 5, N)
-SMOOTH = np.exp(-0.5 * (POINTS[:, None] - POINTS) ** 2) + 1e-2 * np.eye(N)
-RHS = np.random.default_rng(0).normal(size=(N, 3)) * [1, 0, 1e-3]
+SMOOTH = rbf(np.linspace(0, 5, N)) + 1e-2 * np.eye(N)
+RHS = normal(N, 3) * [1, 0, 1e-3]
 
 
 @functools.partial(jax.jit, static_argnames=["rtol", "stalled_rtol"])

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from support import (
+    PAIR,
     assert_close,
     assert_eager_and_jit,
     assert_refused,
@@ -20,7 +21,6 @@ from support import (
 
 import schurx as sx
 
-PAIR = np.array([[2.0, 1], [1, 2]])
 TWINS = np.array([[1, 1, 0.5], [1, 1, 0.5], [0.5, 0.5, 1]])
 
 

@@ -1,6 +1,5 @@
 """JAX's default mode, in which every float is float32."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -10,14 +9,11 @@ from support import assert_close, assert_refused, dense_observe, normal, rbf, sp
 
 import schurx as sx
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [
+    pytest.mark.filterwarnings("error"),
+    pytest.mark.usefixtures("without_x64"),
+]
 COV = np.kron(spd(2), spd(2, 1))
-
-
-@pytest.fixture(autouse=True)
-def without_x64():
-    with jax.enable_x64(False):
-        yield
 
 
 @pytest.mark.parametrize(

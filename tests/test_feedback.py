@@ -1,11 +1,10 @@
 """A posterior is as good a prior as the first one: k updates cost k times one."""
 
-import equinox as eqx
 import jax
 import numpy as np
 import pytest
 import structures
-from support import assert_close, dense_observe, equations, normal
+from support import assert_close, dense_observe, equations_of, normal
 from tiers import slow
 
 import schurx as sx
@@ -25,7 +24,7 @@ def step(mean, cov, H, y):
 
 
 def program_size(*args):
-    return len(list(equations(eqx.filter_make_jaxpr(step)(*args)[0].jaxpr)))
+    return len(equations_of(step, *args))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
-from support import assert_close, normal, rbf
+from support import assert_close, dense_kronecker_sum, normal, rbf
 
 import schurx as sx
 
@@ -128,10 +128,7 @@ def test_pins_anchor_a_lattice_laplacian():
         assert "Schur complement" in sx.explain(cov)
         return mean, sx.variance(cov), sx.logdet(cov)
 
-    Q, free = (
-        np.kron(first, np.eye(30)) + np.kron(np.eye(36), second),
-        np.setdiff1d(range(N), pins),
-    )
+    Q, free = dense_kronecker_sum(first, second), np.setdiff1d(range(N), pins)
     cov = np.linalg.inv(Q[free][:, free])
     mean = -cov @ Q[free][:, pins] @ values
     assert_close(results(values), (mean, np.diag(cov), np.linalg.slogdet(cov)[1]))
@@ -145,7 +142,7 @@ def test_scattered_readings_of_a_lattice_precision():
     )
     mean, _ = sx.observe(ZERO, prior, seen, Y[seen], 0.1)
     seen = np.isin(np.arange(N), seen)
-    Q = np.kron(first, np.eye(30)) + np.kron(np.eye(36), second)
+    Q = dense_kronecker_sum(first, second)
     assert_close(mean, np.linalg.solve(Q + np.diag(seen / 0.1), seen * Y / 0.1))
 
 
@@ -161,5 +158,5 @@ def test_a_lattice_precision_with_a_few_gaps_stays_exact(noise):
         assert "g ≤ 32" in sx.explain(cov)
         return mean, sx.variance(cov), sx.log_evidence(*model, mask=seen)
 
-    cov = np.linalg.inv(np.kron(first, np.eye(30)) + np.kron(np.eye(36), second))
+    cov = np.linalg.inv(dense_kronecker_sum(first, second))
     assert_close(results(first), dense_posterior(cov, seen, noise or 0))

@@ -11,13 +11,22 @@ import pytest
 import scipy.linalg
 import scipy.sparse
 import scipy.stats
-from support import assert_close, dense_observe, diagonal, normal, spd
+from support import (
+    PAIR,
+    assert_close,
+    assert_refused,
+    dense_kronecker_sum,
+    dense_observe,
+    diagonal,
+    normal,
+    spd,
+)
 from tiers import slow
 from ways import WAYS, answer_or_none, both_ways
 
 import schurx as sx
 
-PAIR, INDEFINITE = np.array([[2.0, 1], [1, 2]]), np.array([[1.0, 2], [2, 1]])
+INDEFINITE = np.array([[1.0, 2], [2, 1]])
 PATH = graphs.laplacian(*graphs.grid(4), ground=0.5).toarray()
 
 
@@ -96,21 +105,22 @@ def test_invalid_noise_is_refused(prior, noise, way):
     assert_refuses(way, lambda R: sx.log_evidence(*model, hold(R)), values)
 
 
-@both_ways
 @pytest.mark.parametrize(
     "name",
     [
+        "dense",
         "Sparse",
         "BlockDiag",
         "Toeplitz",
-        *map(slow, ["dense", "BlockTriDiag", "Kronecker"]),
+        slow("BlockTriDiag"),
+        slow("Kronecker"),
     ],
 )
-def test_an_indefinite_precision_is_refused_though_data_would_mend_it(name, way):
+def test_an_indefinite_precision_is_refused_though_data_would_mend_it(name):
     def call(Q):
         return moments(np.zeros(2), sx.inv(Q), None, np.ones(2), 0.1)
 
-    assert_refuses(way, call, HOLD[name](INDEFINITE))
+    assert_refused(call, HOLD[name](INDEFINITE), match="semidefinite")
 
 
 @both_ways
@@ -227,10 +237,6 @@ def test_draws_from_a_definite_difference(n, way):
     assert_close(x.T @ x / len(x), scipy.linalg.toeplitz(column) - np.diag(less), 0.07)
 
 
-def kronecker_sum(A, B):
-    return np.kron(A, np.eye(len(B))) + np.kron(np.eye(len(A)), B)
-
-
 def invertible(side):
     """Each matrix as a structure and in NumPy, with the arrays that it takes."""
     A, B, C, D = (spd(n, seed) for seed, n in enumerate([side, 3, side, 3]))
@@ -244,7 +250,7 @@ def invertible(side):
         "sum over a grid": (
             lambda A, B: sx.KroneckerSum(sx.Kronecker(A, B), D),
             (A, B),
-            kronecker_sum(np.kron(A, B), D),
+            dense_kronecker_sum(np.kron(A, B), D),
         ),
         "unsymmetric grid": (sx.Kronecker, (M, N), np.kron(M, N)),
         "unsymmetric blocks": (sx.BlockDiag, (M, N), scipy.linalg.block_diag(M, N)),

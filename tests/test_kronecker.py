@@ -181,15 +181,11 @@ def test_bad_sides_are_refused():
     indefinite = A - 2 * np.eye(5)
     skewed = A + np.triu(np.ones((5, 5)), 1)
 
-    @jax.jit
-    def compiled(side):
-        return logdet(side)
-
     def logdet(side):
         return sx.logdet(sx.add_noise(sx.Kronecker(side, B), 0.1))
 
     assert_refused(logdet, indefinite, match="negative")
-    batch = jax.vmap(compiled)(np.stack([A, skewed]))
+    batch = jax.vmap(jax.jit(logdet))(np.stack([A, skewed]))
     assert_close(batch[0], np.linalg.slogdet(kron(A, B) + 0.1 * np.eye(20))[1])
     assert np.isnan(batch[1])
     with pytest.raises(ValueError, match="must be square"):

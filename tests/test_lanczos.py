@@ -10,8 +10,6 @@ import pytest
 from schurx._numerics.lanczos import log_quadratic_forms, root_product
 from schurx._structures.iterative.preconditioner import build_whitener
 
-jax.config.update("jax_enable_x64", True)
-
 N = 80
 RNG = np.random.default_rng(0)
 BASIS = np.linalg.qr(RNG.normal(size=(N, N)))[0]

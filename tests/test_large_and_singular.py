@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.sparse.linalg
-from support import assert_close, dense_observe, normal, spd
+from support import assert_close, dense_kronecker_sum, dense_observe, normal, spd
 
 import schurx as sx
 
@@ -46,7 +46,7 @@ def test_pins_anchor_a_grid_with_several_flat_directions():
     y, free = normal(5), np.setdiff1d(np.arange(33 * 33), pins)
     prior = sx.inv(sx.KroneckerSum(side, side))
     mean, cov = sx.conditional(np.zeros(33 * 33), prior, pins, y)
-    Q = np.kron(side, np.eye(33)) + np.kron(np.eye(33), side)
+    Q = dense_kronecker_sum(side, side)
     expected = np.linalg.inv(Q[np.ix_(free, free)])
     assert_close(mean, -expected @ Q[np.ix_(free, pins)] @ y, 1e-6)
     assert_close(sx.variance(cov), np.diag(expected), 1e-3)

@@ -10,7 +10,7 @@ from support import (
     assert_eager_and_jit,
     assert_refused,
     diagonal,
-    equations,
+    factorisations,
     normal,
     spd,
 )
@@ -107,8 +107,7 @@ def test_a_stored_factor_is_not_computed_again():
             sx.sample(jax.random.key(0), d, K),
         )
 
-    program = jax.make_jaxpr(answers)(sx.factorize(A)).jaxpr
-    assert not {"cholesky", "lu"} & {e.primitive.name for e in equations(program)}
+    assert not factorisations(answers, sx.factorize(A), kinds=("cholesky", "lu"))
     assert_refused(sx.logdet, sx.factorize(np.ones((2, 2))), match="singular")
 
 

@@ -11,7 +11,9 @@ from support import (
     assert_eager_and_jit,
     dense_observe,
     equations,
+    factorisations,
     largest_array,
+    moments,
     normal,
     rbf,
     spd,
@@ -26,19 +28,9 @@ def kernel(x, z):
     return jnp.exp(-0.5 * (x - z) ** 2)
 
 
-def moments(mean, cov):
-    return mean, sx.variance(cov)
-
-
 def at(new, x, fit, y, **options):
     blocks = sx.KernelOperator(kernel, new), sx.KernelOperator(kernel, new, x)
     return sx.predict(*blocks, fit, y, **options)
-
-
-def factorised_sizes(function, *args):
-    program = jax.make_jaxpr(function)(*args).jaxpr
-    steps = [step for step in equations(program) if step.primitive.name == "cholesky"]
-    return {step.invars[0].aval.shape[-1] for step in steps}
 
 
 @pytest.mark.parametrize(
@@ -62,8 +54,8 @@ def test_a_stored_fit_is_not_factorised_again():
     def predicted(fit):
         return moments(*at(x[:5], x, fit, x, trend=(np.ones(5), np.ones(100))))
 
-    assert factorised_sizes(predicted, K) == {100}
-    assert factorised_sizes(predicted, sx.factorize(K)) == set()
+    assert set(factorisations(predicted, K)) == {100}
+    assert not factorisations(predicted, sx.factorize(K))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +129,7 @@ def test_one_more_reading_extends_the_factor():
     def more(state, i):
         return sx.observe(*state, seen[i : i + 1], y[i : i + 1], 0.1)
 
-    assert factorised_sizes(lambda state: more(state, 100), state) == set()
+    assert not factorisations(lambda state: more(state, 100), state)
     for i in (100, 101):  # The second repeats an old reading.
         state, H = more(state, i), np.eye(200)[seen[: i + 1]]
         mean, cov, _ = dense_observe(0 * x, K, H, y[: i + 1], 0.1 * np.eye(i + 1))

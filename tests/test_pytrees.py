@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from support import assert_close, diagonal, equations, normal, spd
+from support import assert_close, diagonal, factorisations, normal, spd
 from tiers import slow
 from ways import answer_or_none, both_ways
 
@@ -86,12 +86,6 @@ def test_a_false_claim_of_positive_weights(n, way):
         np.testing.assert_allclose(np.var(np.sum(x, axis=1)) / n, 0.2, 0.06)
 
 
-def factorisations(function, *args):
-    program = eqx.filter_make_jaxpr(function)(*args)[0].jaxpr
-    names = (equation.primitive.name for equation in equations(program))
-    return [name for name in names if name in {"cholesky", "lu", "eigh", "geqrf", "qr"}]
-
-
 STORED = {
     "kl": lambda zero, P, Q: sx.dist_kl_divergence(zero, P, zero + 1, Q),
     "log_evidence": lambda zero, P, Q: sx.log_evidence(zero, P, None, zero + 1),
@@ -105,7 +99,8 @@ def test_a_stored_factor_is_used(name, n):
     call, zero, P, Q = STORED[name], np.zeros(n), spd(n), spd(n, 1)
     stored = sx.factorize(P), sx.factorize(Q)
     assert factorisations(call, zero, P, Q), "the count would miss a factorisation"
-    assert not factorisations(call, zero, *stored)
+    kinds = "cholesky", "lu", "eigh", "geqrf", "qr"
+    assert not factorisations(call, zero, *stored, kinds=kinds)
 
     ratio = np.linalg.solve(Q, P)
     gap = np.linalg.inv(Q).sum() + np.trace(ratio) - n - np.linalg.slogdet(ratio)[1]

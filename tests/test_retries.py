@@ -12,17 +12,13 @@ from benchmarks import workloads
 from schurx._core import checked
 from schurx._numerics.effort import Effort
 
+pytestmark = pytest.mark.usefixtures("without_x64")
+
 X = np.linspace(0, 10, 40)
 K = rbf(X, 3).astype(np.float32)
 SEEN, Y = np.arange(30), np.sin(X[:30] / 3).astype(np.float32)
 # float32 Cholesky is enough for the first noise, and fails on the second.
 LOG_NOISES = np.log(np.float32([0.1, 2e-6]))
-
-
-@pytest.fixture(autouse=True)
-def without_x64():
-    with jax.enable_x64(False):
-        yield
 
 
 def evidence(log_noise):

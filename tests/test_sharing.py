@@ -8,7 +8,7 @@ import scipy.stats
 from support import (
     assert_close,
     dense_observe,
-    equations,
+    factorisations,
     largest_array,
     normal,
     rbf,
@@ -39,15 +39,10 @@ def posterior_first(*model):
     return mean, sx.variance(cov), evidence
 
 
-def factorisations(function, *args):
-    program = jax.make_jaxpr(function)(*args).jaxpr
-    return sum(each.primitive.name == "cholesky" for each in equations(program))
-
-
 @pytest.mark.parametrize("both", [evidence_first, posterior_first])
 def test_the_posterior_and_the_evidence_share_a_factor(both):
     model = problem(40, 9)
-    assert 0 < factorisations(both, *model) == factorisations(sx.observe, *model)
+    assert factorisations(both, *model) == factorisations(sx.observe, *model) != []
     assert_close(jax.jit(both)(*model), by_numpy(*model))
 
 

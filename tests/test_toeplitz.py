@@ -30,8 +30,8 @@ def test_a_long_autoregression_matches_its_closed_form():
 
     @jax.jit
     def results(cov):
-        cov, zero = sx.factorize(cov), np.zeros(n)
-        return sx.solve(cov, x), sx.variance(sx.inv(cov)), sx.logdet(cov) + zero[0]
+        cov = sx.factorize(cov)
+        return sx.solve(cov, x), sx.variance(sx.inv(cov)), sx.logdet(cov)
 
     innovation = 1 - rho**2
     expected = solved / innovation, ends / innovation, (n - 1) * np.log(innovation)

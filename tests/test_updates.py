@@ -7,6 +7,7 @@ import mpmath
 import numpy as np
 import pytest
 from support import (
+    PAIR,
     assert_close,
     assert_eager_and_jit,
     assert_refused,
@@ -20,8 +21,6 @@ from support import (
 from tiers import slow
 
 import schurx as sx
-
-PAIR = np.array([[2.0, 1], [1, 2]])
 
 
 def posterior(loc, cov, H, y, noise=None, mask=None):
@@ -147,13 +146,6 @@ def test_a_flat_prior_gives_least_squares():
         posterior(np.zeros(3), flat, H[:2], y[:2], 0.5)
     assert_close(
         posterior(np.zeros(3), flat, H[:3], y[:3])[0], np.linalg.solve(H[:3], y[:3])
-    )
-
-
-def test_an_indefinite_precision_is_not_hidden_by_data():
-    bad = sx.inv([[1.0, 2], [2, 1]])
-    assert_refused(
-        posterior, np.zeros(2), bad, None, np.ones(2), 0.1, match="semidefinite"
     )
 
 
