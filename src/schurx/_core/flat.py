@@ -18,14 +18,7 @@ from .diagonal import Diagonal
 from .directions import Directions
 from .factor import Columns, Factor, Need, Scalar, Vector
 from .flat_factor import FlatFactor
-from .general import (
-    densified,
-    factor_of,
-    promise,
-    root_of,
-    verified,
-    verified_variances,
-)
+from .general import densified, factor_of, promise, root_of, verified
 from .inputs import (
     MatrixLike,
     Precise,
@@ -44,6 +37,7 @@ from .refusal import NOT_SEMIDEFINITE, Guard, is_traced, require, require_finite
 from .restriction import masked, principal
 from .rows import Rows
 from .trend import Trend
+from .variances import verified_variances
 from .zero import Zero, with_values
 
 INFINITE = (

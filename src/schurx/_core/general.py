@@ -1,4 +1,4 @@
-"""What works on any operator: its factor, its checks and its variances."""
+"""What works on any operator: its entries, its factor and its checks."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._numerics import cholesky, dense, effort, lanczos, roundoff, sizes
@@ -25,7 +24,6 @@ from .factor import (
     without_jitter,
 )
 from .refusal import (
-    NEGATIVE_VARIANCE,
     NOT_FINITE,
     NOT_SEMIDEFINITE,
     NOT_SYMMETRIC,
@@ -35,7 +33,6 @@ from .refusal import (
     passes,
     refuse_large_dense,
     require,
-    unless_cancelled,
 )
 from .rows import Rows, on_both_sides
 from .stored import Stored
@@ -272,36 +269,3 @@ def seems_semidefinite(operator: "Operator", rows: Rows) -> Truth:
         return product + roundoff.leeway(x.dtype) * x
 
     return lanczos.seems_definite(shifted, roundoff.probe(len(rows), operator.dtype))
-
-
-def variances_of(operator: "Operator") -> Vector:
-    """The diagonal of a covariance, with round-off below zero removed."""
-    diagonal, magnitude = operator.diagonal(), lax.stop_gradient(operator.magnitude())
-    if is_diagnosing():
-        require(jnp.isfinite(diagonal), NOT_FINITE)
-    return unless_cancelled(diagonal, magnitude) * clip_variance(diagonal, magnitude)
-
-
-def verified_variances(operator: "Operator") -> Guard:
-    """Refuse a negative variance, if reading them costs next to nothing."""
-    if not operator._has_cheap_diagonal():
-        return 1.0
-    fixed = frozen(operator)
-    finite = require(jnp.isfinite(fixed.diagonal()), NOT_FINITE)
-    return finite * _verify_signs(fixed.diagonal(), fixed.magnitude())
-
-
-def _verify_signs(variances: Vector, magnitude: Vector) -> Guard:
-    floor = -roundoff.leeway(variances.dtype) * magnitude
-    return require(variances >= floor, NEGATIVE_VARIANCE)
-
-
-def clip_variance(variances: Vector, magnitude: Vector) -> Vector:
-    """Raise round-off below zero to zero, and refuse anything lower."""
-    return _verify_signs(variances, magnitude) * roundoff.raised_to(variances, 0)
-
-
-def floored_variance(variances: Vector, magnitude: Vector) -> Vector:
-    """A variance below round-off is unknown, but it is zero only if its terms are."""
-    least = roundoff.arithmetic_epsilon(variances.dtype) / 2 * magnitude
-    return roundoff.raised_to(clip_variance(variances, magnitude), least)

@@ -10,12 +10,7 @@ from .._core.algebra import guarded
 from .._core.checked import checked
 from .._core.dense import Difference, is_dense
 from .._core.factor import Need, Vector
-from .._core.general import (
-    clip_variance,
-    densified,
-    verified,
-    verified_variances,
-)
+from .._core.general import densified, verified
 from .._core.indices import as_rows, complement
 from .._core.inputs import (
     MatrixLike,
@@ -40,6 +35,7 @@ from .._core.refusal import (
 )
 from .._core.restriction import principal, submatrix
 from .._core.rows import Rows
+from .._core.variances import clip_variance, verified_variances
 from .._numerics import dense, effort, roundoff, sizes
 from .._numerics.batching import map_chunks
 from .evidence import guarded_update

@@ -21,7 +21,7 @@ from .._core.diagonal import Diagonal
 from .._core.directions import Directions
 from .._core.factor import Columns, Factor, Need, Scalar, Vector, frozen, without_jitter
 from .._core.flat import as_directions
-from .._core.general import clip_variance, factor_of, verdict, verified
+from .._core.general import factor_of, verdict, verified
 from .._core.inputs import MatrixLike, as_covariance, common_dtype
 from .._core.inverse import PINNED, Inverse, off_zero
 from .._core.operator import Operator
@@ -37,6 +37,7 @@ from .._core.refusal import (
 )
 from .._core.rows import Rows
 from .._core.trend import Orthonormal, Trend
+from .._core.variances import clip_variance
 from .._numerics import dense, effort, lapack, roundoff, white
 from .._numerics.dense import matmul
 from .evidence import CONTRADICTION, Evidence, Update

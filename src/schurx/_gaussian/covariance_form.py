@@ -10,12 +10,13 @@ from .._core import rules
 from .._core.algebra import add
 from .._core.dense import Dense, is_dense
 from .._core.factor import Columns, Factor, Vector, frozen, implicit_solve
-from .._core.general import floored_variance, is_refinable
+from .._core.general import is_refinable
 from .._core.operator import Operator
 from .._core.products import Congruence, congruence
 from .._core.refusal import Guard, require, unless_cancelled
 from .._core.restriction import Submatrix, masked, submatrix
 from .._core.rows import Rows
+from .._core.variances import floored_variance
 from .._numerics import dense, effort, roundoff, sizes, white
 from .._numerics.batching import map_chunks
 from .evidence import Evidence, Readings

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._core import rules
 from .._core.checked import checked
 from .._core.factor import Factor, Need, Scalar, Vector
-from .._core.general import factor_of, variances_of, verified
+from .._core.general import factor_of, verified
 from .._core.indices import as_mask
 from .._core.inputs import (
     MatrixLike,
@@ -29,6 +29,7 @@ from .._core.operator import Operator
 from .._core.refusal import SINGULAR, about, require, require_finite
 from .._core.restriction import masked
 from .._core.rows import Rows
+from .._core.variances import variances_of
 from .evidence import LOG_2PI
 
 NEEDED = (

@@ -106,6 +106,7 @@ def _between_low_ranks(first: LowRankUpdate, second: LowRankUpdate) -> Scalar | 
         estimate = 0.25 * _squared_distance(*parts)
         return jnp.where(jnp.abs(estimate - fixed) <= 16 * rounding, estimate, fixed)
 
+    # That is where fewer than five of its digits are left.
     value = rarely(fixed < 1e5 * rounding, second_order, lambda: fixed)
     return value + (plain - fixed)
 

@@ -51,7 +51,8 @@ from .covariance_form import Data, innovation_cov
 from .data_factor import data_factor, restored, stored_for
 from .evidence import LOG_2PI, Evidence, Readings, Update, guarded_update
 from .feedback import joined_update
-from .posterior import Posterior, Rewritten, update_in_covariance_form
+from .posterior import Posterior, update_in_covariance_form
+from .rewritten import Rewritten
 from .unnesting import unnested
 from .update import closed_form, update
 

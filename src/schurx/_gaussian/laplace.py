@@ -26,8 +26,8 @@ from .._core.inputs import MatrixLike, VectorLike, as_gaussian, as_mean, common_
 from .._core.operator import Operator
 from .._core.refusal import Guard, guard_of, is_traced, require, require_finite
 from .._core.rows import Rows
-from .._numerics import deferred, effort, roundoff, sizes
-from .._numerics.deferred import Arrays, moving, put
+from .._numerics import arguments, effort, roundoff, sizes
+from .._numerics.arguments import Arrays, moving, put
 from .._numerics.promotion import custom_jvp
 from .evidence import LOG_2PI, Evidence, Readings
 from .laplace_excess import Excess, is_urgent
@@ -206,9 +206,9 @@ def _at_the_mode(at: Readings, problem: _Problem, room: int) -> _Approximation:
         found, slope = jax.linearize(
             lambda at, some: approximate(at, put(leaves, places, some)),
             followed(at, leaves),
-            deferred.at(leaves, places),
+            arguments.at(leaves, places),
         )
-        steps = deferred.at(tangents, places)
+        steps = arguments.at(tangents, places)
         drift = slope(jnp.zeros_like(at), steps)[0].fitted
         return found, drift, lambda: slope(drift, steps)
 

@@ -29,8 +29,8 @@ from .._numerics import dense, roundoff
 from .._numerics.dense import matmul
 from .constrained import Constrained
 from .evidence import Readings
-from .posterior import Rewritten
 from .precision_form import informed
+from .rewritten import Rewritten
 
 T = TypeVar("T")
 

@@ -16,7 +16,8 @@ from .._core.factor import Scalar
 from .._core.module import Module
 from .._core.refusal import Guard, require, unless_cancelled
 from .._numerics import roundoff
-from .._numerics.deferred import Arrays, deferred
+from .._numerics.arguments import Arrays
+from .._numerics.deferred import deferred
 from .._numerics.fallback import InFloat64
 from .._numerics.programs import bind, bind_in_float64, evaluate, program_of
 from .evidence import Readings

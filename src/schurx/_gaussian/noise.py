@@ -7,7 +7,7 @@ from jaxtyping import Array
 from .._core.dense import Dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Need
-from .._core.general import verified, verified_variances
+from .._core.general import verified
 from .._core.inputs import (
     MatrixLike,
     as_array,
@@ -19,6 +19,7 @@ from .._core.inputs import (
 from .._core.operator import Operator
 from .._core.refusal import Guard, about, is_traced, require
 from .._core.rows import Rows
+from .._core.variances import verified_variances
 
 NoiseLike = MatrixLike
 

@@ -1,7 +1,5 @@
 """The lazy covariance after an update in covariance or square-root form."""
 
-import abc
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -17,7 +15,7 @@ from .._core.inverse import Inverse, InverseFactor
 from .._core.operator import Operator
 from .._core.picker import Picker
 from .._core.refusal import Guard, about, as_guard, guard_of, is_within_limit, passes
-from .._core.restriction import masked, principal
+from .._core.restriction import masked
 from .._core.rows import Rows, in_whole
 from .._core.square_root_factor import SquareRootFactor
 from .._core.stored import Stored
@@ -251,47 +249,6 @@ class Posterior(Operator):
 
     def _has_cheap_diagonal(self) -> bool:
         return False
-
-
-class Rewritten(Posterior):
-    """A posterior that each attempt may write out in another form."""
-
-    _plain = False
-
-    @abc.abstractmethod
-    def _write(self) -> Operator | None:
-        """The covariance of all the variables, or None for the covariance form."""
-
-    def _written(self) -> Operator | None:
-        def write() -> Operator | None:
-            whole = self._write()
-            return whole and guarded(principal(whole, self.kept), self.guard())
-
-        return effort.once((self, Rewritten), write)
-
-    def _reader(self) -> Operator:
-        return self._written() or super()  # type: ignore[return-value]
-
-    def matmul(self, x: Columns) -> Columns:
-        return self._reader().matmul(x)
-
-    def diagonal(self) -> Vector:
-        return self._reader().diagonal()
-
-    def magnitude(self) -> Vector:
-        return self._reader().magnitude()
-
-    def block(self, rows: Rows, columns: Rows) -> Float[Array, "r c"]:
-        return self._reader().block(rows, columns)
-
-    def _pairs(self, rows: Array, columns: Array) -> Vector:
-        return self._reader()._pairs(rows, columns)
-
-    def draw(self, key: PRNGKeyArray, count: int) -> Columns:
-        return self._reader().draw(key, count)
-
-    def root(self) -> Operator | None:
-        return None
 
 
 class PosteriorFactor(Factor):

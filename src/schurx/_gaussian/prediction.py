@@ -12,7 +12,7 @@ from .._core.diagonal import Diagonal
 from .._core.directions import Directions
 from .._core.factor import Columns, Factor, Need, Scalar, Vector, frozen
 from .._core.flat import Flat, as_directions
-from .._core.general import factor_of, verified_variances
+from .._core.general import factor_of
 from .._core.inputs import (
     MatrixLike,
     Precise,
@@ -36,6 +36,7 @@ from .._core.refusal import (
 from .._core.rows import Rows
 from .._core.stored import Stored
 from .._core.trend import Trend
+from .._core.variances import verified_variances
 from .._numerics import effort, sizes
 from .covariance_form import Data
 from .evidence import Evidence

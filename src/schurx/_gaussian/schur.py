@@ -10,7 +10,7 @@ from .._core.checked import checked
 from .._core.dense import is_dense
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Factor, Need, Scalar, Vector
-from .._core.general import dense_root, densified, factor_of, floored_variance, verified
+from .._core.general import dense_root, densified, factor_of, verified
 from .._core.inputs import MatrixLike, as_covariance, as_operator, common_dtype
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
@@ -25,6 +25,7 @@ from .._core.refusal import (
 from .._core.restriction import principal, submatrix
 from .._core.rows import Rows
 from .._core.stored import Stored
+from .._core.variances import floored_variance
 from .._numerics import dense, effort, roundoff
 from .._numerics.batching import map_chunks
 from .covariance_form import Data

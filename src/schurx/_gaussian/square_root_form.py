@@ -14,11 +14,11 @@ from .._core.algebra import Sum
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Need, Vector, frozen
 from .._core.foreign import product_epsilon
-from .._core.general import floored_variance
 from .._core.operator import Operator
 from .._core.refusal import Guard, require
 from .._core.rows import Rows
 from .._core.square_root_factor import SquareRootFactor, roughened
+from .._core.variances import floored_variance
 from .._numerics import dense, effort, roundoff, sizes, square_root, white
 from .._numerics.batching import CHUNK_ENTRIES, map_chunks, rarely
 from .._numerics.dense import matmul
@@ -123,7 +123,8 @@ class SquareRootForm(CovarianceForm):
             matmul(self.factor.basis.T, weights) * self._noise_of(weights), 0
         )
         magnitude = frozen(self.prior)._magnitude_along(rest.T) + jnp.abs(noise)
-        # Refinement leaves round-off even where the variance is zero.
+        # Refinement leaves round-off even where the variance is zero. Its floor, ε
+        # times the magnitude, is here just under ε² of the prior.
         least = product_epsilon(self.prior) ** 2.25 / roundoff.epsilon(dtype)
         magnitude += least * jnp.sum(self.prior.magnitude()[:, None] * units, axis=0)
         return self.evidence.settled(columns), lax.stop_gradient(magnitude)

@@ -7,7 +7,7 @@ from .._core.diagonal import Diagonal
 from .._core.factor import Need, Vector
 from .._core.flat import Flat
 from .._core.foreign import formed_if_short
-from .._core.general import densified, factor_of, promise, verified, verified_variances
+from .._core.general import densified, factor_of, promise, verified
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -22,6 +22,7 @@ from .._core.operator import Operator
 from .._core.products import Congruence, congruence
 from .._core.refusal import PRECISION, Guard, about, require_finite
 from .._core.unrounded import as_map
+from .._core.variances import verified_variances
 from .._numerics import dense, effort, sizes
 from .model import suited_to
 from .noise import NoiseLike, as_noise, verified_noise

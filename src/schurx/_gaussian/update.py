@@ -23,7 +23,7 @@ from .._core.diagonal import Diagonal
 from .._core.factor import Need, Scalar, Vector
 from .._core.flat import split_flat
 from .._core.foreign import formed_if_short
-from .._core.general import times, verified, verified_variances
+from .._core.general import times, verified
 from .._core.inputs import (
     MatrixLike,
     VectorLike,
@@ -37,6 +37,7 @@ from .._core.refusal import Guard, about, is_traced, require_finite, unless_canc
 from .._core.restriction import masked
 from .._core.rows import Rows
 from .._core.unrounded import as_entries
+from .._core.variances import verified_variances
 from .._numerics import sizes
 from .covariance_form import read_cov
 from .evidence import Evidence, Update, guarded_update, pooled

@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import use_abstract_mesh
 
+from .arguments import Arrays, at, floating, jvp_at
 from .promotion import custom_jvp
 
 # These only change how a type says that an array lies on a mesh.
@@ -80,19 +81,13 @@ def _types(program: Jaxpr) -> list[Any]:
 def _with_its_own_rule(alone: Jaxpr, arguments: list, apply: Callable) -> list[Any]:
     """A `custom_jvp`, whose rule must be traced in the types that it was made with."""
     (equation,), types = alone.eqns, _types(alone)
-    body, floats = (
-        equation.params["call_jaxpr"],
-        [i for i, x in enumerate(types) if x.dtype.kind == "f"],
-    )
+    body, floats = equation.params["call_jaxpr"], floating(types)
 
     def both(values: list[Any], steps: list[Any]) -> tuple:
-        def run(*some: Any) -> list[Any]:
-            moved = dict(zip(floats, some, strict=True))
-            return jax.core.eval_jaxpr(
-                alone, [], *(moved.get(i, x) for i, x in enumerate(values))
-            )
+        def run(arrays: Arrays) -> Arrays:
+            return jax.core.eval_jaxpr(alone, [], *arrays)
 
-        return jax.jvp(run, [values[i] for i in floats], steps)
+        return jvp_at(run, values, floats, steps)
 
     @custom_jvp
     def function(*values: Any) -> list[Any]:
@@ -104,11 +99,10 @@ def _with_its_own_rule(alone: Jaxpr, arguments: list, apply: Callable) -> list[A
 
     @function.defjvp
     def _(values: tuple, steps: tuple) -> tuple:
-        with use_abstract_mesh(
-            max((x.sharding.mesh for x in types), key=lambda mesh: mesh.size)
-        ):
-            traced = jax.make_jaxpr(both)(types, [types[i] for i in floats])
-        given = [*traced.consts, *values, *(steps[i] for i in floats)]
+        mesh = max((x.sharding.mesh for x in types), key=lambda mesh: mesh.size)
+        with use_abstract_mesh(mesh):
+            traced = jax.make_jaxpr(both)(types, at(types, floats))
+        given = [*traced.consts, *values, *at(steps, floats)]
         found = evaluate(traced, given, apply)
         return found[: len(alone.outvars)], found[len(alone.outvars) :]
 

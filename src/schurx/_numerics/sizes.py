@@ -1,6 +1,7 @@
 """Every size at which a method changes. None of them changes a verdict.
 
-The two memory limits are the exception, and the manual states both.
+The two memory limits are the exception, and the manual states both. The sizes that
+choose between kernels of one method lie beside those kernels.
 """
 
 import math

@@ -23,7 +23,7 @@ from .._numerics import sizes
 from .._numerics.dense import matmul
 from .._numerics.roundoff import positive_or_one
 from .block_diag import BlockDiag
-from .block_diag.operator import each
+from .block_diag.batches import each
 from .block_tridiag import BlockTriDiag
 from .grid import Grid
 from .grid.operator import MostlyRead, Uneven

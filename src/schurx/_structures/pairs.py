@@ -12,9 +12,9 @@ from .._core.products import congruence
 from .._numerics import dense
 from .._numerics.dense import stacked_matmul as times
 from .block_diag import BlockDiag
+from .block_diag.batches import each
 from .block_diag.combine import Batches, blocks_of, square_blocks_of, transform_blocks
 from .block_diag.layout import Layout
-from .block_diag.operator import each
 from .block_tridiag import BlockTriDiag
 from .kronecker import Kronecker
 from .state_space.model import by_step

@@ -18,8 +18,9 @@ from ..._core.restriction import Masked
 from ..._core.rows import Rows
 from ..._gaussian.evidence import Evidence, Update
 from ..._gaussian.update import update
+from .batches import each, split_mask, summed
 from .layout import Layout
-from .operator import BlockDiag, each, split_mask, summed
+from .operator import BlockDiag
 
 Batches = Sequence[Operator]
 

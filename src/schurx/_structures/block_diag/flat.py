@@ -15,7 +15,8 @@ from ..._core.refusal import refuse_large_dense
 from ..._gaussian.evidence import Evidence, Update
 from ..._gaussian.update import update
 from ..._numerics import sizes
-from .operator import BlockDiag, each
+from .batches import each
+from .operator import BlockDiag
 
 
 def _count(operator: BlockDiag) -> int:

@@ -24,70 +24,15 @@ from ..._core.factor import (
 )
 from ..._core.inputs import (
     MatrixLike,
-    as_array,
-    as_operator,
     common_dtype,
-    is_operator,
-    real_array,
 )
 from ..._core.operator import Operator, for_each_member
-from ..._core.refusal import Guard, guard_of, is_traced
+from ..._core.refusal import Guard, guard_of
 from ..._core.restriction import masked
 from ..._core.rows import Rows
-from ..._numerics import dense, sizes
-from ..._numerics.white import Supply
+from ..._numerics import sizes
+from .batches import as_batch, drawn, each, likeness, split_mask, stacked, summed
 from .layout import Layout, Runs
-
-
-def each(function: Callable, *batches: Sequence[Any]) -> tuple[Any, ...]:
-    """`function` of every block: one `vmap` for each batch."""
-    with dense.unrolling(True):
-        return tuple(map(eqx.filter_vmap(function), *batches))
-
-
-def summed(batches: Sequence[Array]) -> Array:
-    """The sum over every block."""
-    return jnp.concatenate(list(batches)).sum(axis=0)
-
-
-def _as_batch(
-    block: MatrixLike, name: str, dtype: np.dtype
-) -> tuple[Operator, int | None]:
-    """One block, or a stack of them with its length."""
-    if isinstance(block, list | tuple) and (
-        any(map(is_operator, block)) or len({np.shape(part) for part in block}) > 1
-    ):
-        raise TypeError(
-            f"`{name}` is a list of unlike parts. Unpack a list of blocks with `*`."
-        )
-    if not is_operator(block) and real_array(block, name).ndim == 3:
-        stack = as_array(block, name, dtype)
-        return jax.vmap(Dense)(stack), len(stack)
-    return as_operator(block, name, dtype), None
-
-
-def _likeness(operator: Operator, count: int | None) -> Hashable:
-    leaves, structure = jax.tree.flatten(operator)
-    skip = count is not None
-    return structure, *(
-        (leaf.shape[skip:], leaf.dtype) if eqx.is_array(leaf) else leaf
-        for leaf in leaves
-    )
-
-
-def _stacked(members: Sequence[tuple[Operator, int | None]]) -> Operator:
-    def stack(*leaves: Any) -> Any:
-        if not eqx.is_array(leaves[0]):
-            return leaves[0]
-        # On the host, joining thousands of blocks compiles nothing.
-        xp: Any = jnp if is_traced(leaves) else np
-        parts = (
-            xp.asarray(leaf)[None] if count is None else xp.asarray(leaf)
-            for leaf, (_, count) in zip(leaves, members, strict=True)
-        )
-        return jnp.asarray(xp.concatenate(list(parts)))
-
-    return jax.tree.map(stack, *(operator for operator, _ in members))
 
 
 class BlockDiag(Operator):
@@ -117,14 +62,14 @@ class BlockDiag(Operator):
         members: dict[int, list] = {}
         order = []
         for position, block in enumerate(blocks):
-            operator, count = _as_batch(block, f"blocks[{position}]", dtype)
+            operator, count = as_batch(block, f"blocks[{position}]", dtype)
             if count != 0:
-                number = numbers.setdefault(_likeness(operator, count), len(numbers))
+                number = numbers.setdefault(likeness(operator, count), len(numbers))
                 members.setdefault(number, []).append((operator, count))
                 order.append((number, count or 1))
         if not order:
             raise ValueError("`BlockDiag` needs at least one block.")
-        self.batches = tuple(map(_stacked, members.values()))
+        self.batches = tuple(map(stacked, members.values()))
         self.runs = tuple(
             (number, sum(count for _, count in run))
             for number, run in itertools.groupby(order, lambda entry: entry[0])
@@ -248,7 +193,7 @@ class BlockDiag(Operator):
     def draw(self, key: PRNGKeyArray, count: int) -> Columns:
         if not self.square_blocks:
             return super().draw(key, count)
-        draws = _drawn(lambda B, k: B.draw(k, count), self.batches, key, self.rows)
+        draws = drawn(lambda B, k: B.draw(k, count), self.batches, key, self.rows)
         assert draws is not None
         return guard_of(draws) * draws
 
@@ -263,37 +208,6 @@ class BlockDiag(Operator):
             f"a batch of {count} blocks of size {B.shape[0]} ({B.plan()})"
             for count, B in batches
         )
-
-
-def split_mask(mask: Rows, layout: Layout) -> list[Rows]:
-    """The mask of each block, in batches."""
-    if mask.keep is None:
-        return list(map(Rows, layout.sizes))
-
-    def part(keep: Array, size: int) -> Rows:
-        gaps, kept = (x and min(x, size) for x in (mask.most_gaps, mask.most_kept))
-        return Rows(size, None, keep, most_gaps=gaps, most_kept=kept)
-
-    return list(map(part, layout.split(mask.keep), layout.sizes))
-
-
-def _drawn(
-    draw: Callable, batches: Sequence, key: PRNGKeyArray, layout: Layout
-) -> Columns | None:
-    """`draw(block, key)` for every block, joined. None if any of them is."""
-
-    def of_batch(number: int, batch: Any, count: int) -> Array | None:
-        if not isinstance(key, Supply):
-            keys = jax.random.split(jax.random.fold_in(key, number), count)
-            return eqx.filter_vmap(draw)(batch, keys)
-        empty = Supply(key.numbers[:0])
-        eqx.filter_eval_shape(eqx.filter_vmap(lambda B: draw(B, empty)), batch)
-        numbers = key.take(count * empty.used).reshape(count, empty.used, -1)
-        return eqx.filter_vmap(lambda B, own: draw(B, Supply(own)))(batch, numbers)
-
-    with dense.unrolling(True):
-        parts = list(map(of_batch, itertools.count(), batches, layout.counts))
-    return None if any(part is None for part in parts) else layout.join(parts)  # type: ignore[arg-type]
 
 
 class BlockFactor(Factor):
@@ -328,7 +242,7 @@ class BlockFactor(Factor):
         return self._joined(lambda F: F.inverse_diagonal())
 
     def draw_inverse(self, key: PRNGKeyArray, count: int) -> Columns | None:
-        return _drawn(
+        return drawn(
             lambda F, k: F.draw_inverse(k, count), self.batches, key, self.layout
         )
 

@@ -169,10 +169,9 @@ def _diagonalise_axis(factors: Term, size: int) -> tuple[Array, Term, Array]:
     elif len(matrices) == 1:
         V, found = _with_small_values_resolved(*matrices, *lapack.eigh(*matrices)[::-1])
         values = [_without_round_off(matrices[0], V, found)]
-    elif len(factors) == 2:
-        V, values, mean_log_volume = _diagonalise_pair(*matrices)
     else:
-        raise ValueError("No basis makes three different matrices diagonal.")
+        assert len(factors) == 2, "A pair's basis leaves no third factor diagonal."
+        V, values, mean_log_volume = _diagonalise_pair(*matrices)
     diagonals = tuple(values.pop(0) if F.ndim else jnp.full(size, F) for F in factors)
     return V, diagonals, mean_log_volume
 

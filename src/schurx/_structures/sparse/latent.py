@@ -21,7 +21,6 @@ from ..._core.refusal import Guard, guard_of, unless_doubtful
 from ..._core.rows import Rows
 from ..._gaussian.constrained import under_constraints
 from ..._gaussian.evidence import LOG_2PI, Evidence, Readings, Update
-from ..._gaussian.posterior import Rewritten
 from ..._gaussian.precision_form import (
     informed,
     noise_weight,
@@ -29,6 +28,7 @@ from ..._gaussian.precision_form import (
     read_variables,
     weighable,
 )
+from ..._gaussian.rewritten import Rewritten
 from ..._gaussian.update import general_update
 from ..._numerics import effort, sizes
 from ..._numerics.effort import Effort

@@ -12,7 +12,7 @@ from ..._core import rules
 from ..._core.checked import checked
 from ..._core.dense import Dense
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector, spoiled
-from ..._core.general import clip_variance, densified, holding, verdict, verified
+from ..._core.general import densified, holding, verdict, verified
 from ..._core.inputs import MatrixLike, as_square, is_operator
 from ..._core.inverse import PINNED, Inverse, off_zero, softness
 from ..._core.operator import Operator
@@ -26,6 +26,7 @@ from ..._core.refusal import (
     unless_cancelled,
 )
 from ..._core.rows import Rows
+from ..._core.variances import clip_variance
 from ..._gaussian.constrained import difference_of_pairs, with_null_space
 from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged

@@ -14,7 +14,7 @@ from ..._core.dense import Dense
 from ..._core.directions import Directions
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector
 from ..._core.flat import Flat, without_zero_rows
-from ..._core.general import densified, floored_variance, verified
+from ..._core.general import densified, verified
 from ..._core.inputs import (
     MatrixLike,
     as_array,
@@ -26,6 +26,7 @@ from ..._core.operator import Operator
 from ..._core.refusal import NOT_SEMIDEFINITE, Guard, about, require
 from ..._core.restriction import Masked
 from ..._core.rows import Rows
+from ..._core.variances import floored_variance
 from ..._numerics import dense, effort, roundoff
 from ..._numerics.batching import rarely
 from ..._numerics.dense import stacked_matmul as times
