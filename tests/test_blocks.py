@@ -6,6 +6,7 @@ import lineax as lx
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.stats
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 from support import (
     assert_close,
@@ -58,6 +59,15 @@ def test_blocks_through_blocks_stay_blocks():
     H, K = scipy.linalg.block_diag(*J), scipy.linalg.block_diag(*BLOCKS)
     mean, cov, _ = dense_observe(np.zeros(20), K, H, y, 0.5 * np.eye(10))
     assert_close(results(prior), (H @ K @ H.T, mean, cov))
+
+
+def test_a_marginal_of_many_flat_blocks_has_a_density():
+    """Each pair has a flat mean, and the first keeps only one of its two entries."""
+    y = normal(300, 2)
+    cov = sx.BlockDiag(*[np.eye(2) + sx.flat([1, 1])] * 300)
+    gaps = scipy.stats.norm(0, 2**0.5).logpdf(np.diff(y[1:]))
+    found = sx.log_prob(*sx.marginal(0, cov, slice(1, None)), y.ravel()[1:])
+    assert_close(found, gaps.sum())
 
 
 def test_one_bad_block_is_refused():

@@ -159,6 +159,9 @@ class PaddedFactor(Factor):
     def logdet(self) -> Scalar:
         return self.whole.logdet()
 
+    def log_volume(self) -> Scalar:
+        return self.whole.log_volume()
+
     def inv_quad(self, rhs: Columns) -> Float[Array, " k"]:
         return self.whole.inv_quad(self.rows.spread(rhs))
 
