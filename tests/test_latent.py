@@ -431,3 +431,23 @@ def test_a_sum_of_fields_stays_sparse(by_index):
     K = sum(map(np.linalg.inv, parts)) + 0.2 * eye(n)
     mean, cov, evidence = dense_observe(0 * y, K, H.toarray(), y, 0.1 * eye(n))
     assert_close(results(1.0), (mean, np.diag(cov), evidence), 1e-8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("least", [0, 1e-7])
+def test_float32_resolves_tight_readings(least):
+    prior, dense = (form(1.3) for form in PRIORS["icar"])
+    H, y = design(300, len(dense)), normal(300)
+    noise = np.where(np.arange(300) % 50 == 0, least, 1)
+
+    @jax.jit
+    def fit(noise):
+        mean, cov = sx.observe(0, prior, H, y, noise)
+        return mean, sx.variance(cov), sx.variance(sx.cov_transform(H, cov))
+
+    with jax.enable_x64(False):
+        prior = prior.astype(np.float32)
+        found = fit(noise)
+    mean, cov, _ = dense_observe(0 * dense[0], dense, H.toarray(), y, np.diag(noise))
+    assert_close(found[:2], (mean, cov.diagonal()), 1e-4)
+    np.testing.assert_allclose(found[2], (H @ cov @ H.T).diagonal(), 0.1, 3e-8)

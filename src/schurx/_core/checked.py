@@ -80,6 +80,13 @@ def is_plain(arguments: Any) -> bool:
     return bool(operators) and all(operator._is_plain() for operator in operators)
 
 
+def _starts_carefully(arguments: Any) -> bool:
+    """Whether a quick attempt would only add to a program. float32 needs one."""
+    floats = list(filter(_is_float, jax.tree.leaves(arguments, _is_operator)))
+    wanted = any(x._needs_care() for x in filter(_is_operator, floats))
+    return wanted and all(x.dtype == np.float64 for x in floats)
+
+
 def _matrices(arguments: Any, arrays: Arrays) -> tuple[int, ...]:
     """The places of the arrays that a factorisation depends on."""
     parts = jax.tree.leaves(arguments, lambda node: isinstance(node, eqx.Module))
@@ -208,7 +215,8 @@ def checked(function: Callable[P, T], *, shortcuts: bool = True) -> Callable[P, 
         traced = is_traced(arrays)
         run = _all_attempts if traced else _attempts_in_turn
         call = _Call(function, structure, rest, provenance.untouched(arrays), shortcuts)
-        plan = _Plan(call, Effort.QUICK, hasty=shortcuts)
+        careful = traced and _starts_carefully((args, kwargs))
+        plan = _Plan(call, Effort.CAREFUL if careful else Effort.QUICK, hasty=shortcuts)
         computed, following = on_any_mesh(functools.partial(run, plan), arrays, traced)
         assert following.layout is not None
         return following.layout.result(computed, arrays)

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics import roundoff
+from .._numerics import effort, roundoff
 from . import rules
 from .algebra import Sum, add, guarded, scale
 from .dense import Dense
@@ -107,7 +107,9 @@ class Inverse(Operator):
     def _factor(self) -> Factor:
         definite = self.declared or self.free is not None
         need = Need.DEFINITE if definite else Need.INVERTIBLE
-        return precision_factor(self.free_precision(), need)
+        return effort.once(
+            (self,), lambda: precision_factor(self.free_precision(), need)
+        )
 
     def factorised(self) -> "Inverse":
         """This with one factor for all of its products in the rest of this call."""
@@ -139,7 +141,8 @@ class Inverse(Operator):
         return self.replace(precision=self.precision.transpose())
 
     def diagonal(self) -> Vector:
-        return self._gained(self.unpinned(self._factor().inverse_diagonal()))
+        own = effort.once((self, Diagonal), lambda: self._factor().inverse_diagonal())
+        return self._gained(self.unpinned(own))
 
     def _pairs(self, rows: Array, columns: Array) -> Vector:
         found = rules.inverse_pairs(self, (rows, columns))

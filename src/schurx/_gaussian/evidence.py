@@ -58,7 +58,9 @@ def guarded_update(update: Update, valid: Guard) -> Update:
         shift, cov = update.posterior()
         return valid * shift, guarded(cov, valid)
 
-    return Update(posterior, lambda: valid * update.log_evidence())
+    return Update(
+        posterior, lambda: valid * update.log_evidence(), None, update.factorised
+    )
 
 
 class Earlier(NamedTuple):
@@ -214,7 +216,9 @@ class Normalised(NamedTuple):
         inner, remainder = update(self.evidence), self.log_remainder
         if remainder is None:
             return inner
-        return Update(inner.posterior, lambda: inner.log_evidence() + remainder())
+        return inner._replace(
+            log_evidence=lambda: inner.log_evidence() + remainder(), weights=None
+        )
 
 
 def pooled(evidence: Evidence) -> Normalised:

@@ -320,7 +320,9 @@ def _in_flat_form(given: Operator, prior: Flat, evidence: Evidence) -> Update:
         whole = Flat(cov, found.whole.directions.rounded(), True)
         return valid * shift, whole if given is prior else cov
 
-    return Update(posterior, lambda: solution().log_evidence())
+    return Update(
+        posterior, lambda: solution().log_evidence(), None, lambda: solution().whole
+    )
 
 
 @rules.updates.register(Flat, priority=200)

@@ -100,7 +100,7 @@ def laplace(
     if is_traced((at, problem)):
         return _at_the_mode(at, problem, _spare_room(problem))[1:]
     room = min(sizes.rounded_up(int(wanted)), m) if wanted else 0
-    return _approximate(at, problem, room)[1:]
+    return _approximate(at, problem, room, True)[1:]
 
 
 def _spare_room(problem: _Problem) -> int:
@@ -147,7 +147,9 @@ def _search(
 
 
 @functools.partial(checked, shortcuts=False)
-def _approximate(at: Readings, problem: _Problem, room: int) -> _Approximation:
+def _approximate(
+    at: Readings, problem: _Problem, room: int, expected: bool
+) -> _Approximation:
     """The prior times the likelihood's quadratic expansion at `at`, integrated."""
     loc, prior, design, likelihood, lost = problem
     design, at = formed_if_short(design, prior), at + lost
@@ -159,25 +161,30 @@ def _approximate(at: Readings, problem: _Problem, room: int) -> _Approximation:
     unit = 1 / jnp.where(weighed, fixed.weight, 1)
     share = jnp.where(weighed, unit * here.weight, 1)
     noise, slope = unit / share, jnp.where(read, here.slope, 0)
-    data = weighed * (at - times(design, loc) + slope * noise)
+    centre = at - times(design, loc)
+    data = weighed * (centre + slope * noise)
     mask, size = Rows(len(at), None, weighed), jnp.abs(lax.stop_gradient(data))
     evidence = Evidence(design, data, size, Diagonal(noise, None, True), mask)
 
     found = update(prior, evidence)
-    shift, cov = found.posterior()
     scale = slope**2 * noise + weighed * (jnp.log(unit) - jnp.log(share) + LOG_2PI)
-    mode, total = loc + shift, found.log_evidence() + jnp.sum(here.value + scale / 2)
+    total = found.log_evidence() + jnp.sum(here.value + scale / 2)
     if room:
         # A weight or a slope of zero may still have a derivative.
         rates = likelihood.rates(at)
         rate = jnp.abs(_shares(rates.weight))
         rate *= ~weighed & is_urgent(rate)
         urgency = jnp.maximum(_shares(-fixed.weight), rate)
-        excess = Excess(design, jnp.where(weighed, 0, -here.weight), urgency, room)
+        excess = Excess(
+            design, jnp.where(weighed, 0, -here.weight), urgency, room, expected
+        )
         forced = jnp.any(~read & ((fixed.slope != 0) | (rates.slope != 0)))
-        mode, cov, rest = widened(mode, cov, excess, at, here.slope - slope, forced)
+        shift, cov, rest = widened(found, excess, centre, here.slope - slope, forced)
         total += rest
+    else:
+        shift, cov = found.posterior()
 
+    mode = loc + shift
     fitted = times(design, mode)
     holds = fixed.predicts(frozen(likelihood)(lax.stop_gradient(fitted)), 0.01)
     valid = guard_of(at) * guard_of(total) * require(holds, NO_MODE)
@@ -198,7 +205,9 @@ def _at_the_mode(at: Readings, problem: _Problem, room: int) -> _Approximation:
 
     def approximate(at: Readings, leaves: Arrays) -> tuple[_Approximation, Any]:
         problem = eqx.combine(jax.tree.unflatten(structure, leaves), rest)
-        found, others = eqx.partition(_approximate(at, problem, room), eqx.is_array)
+        found, others = eqx.partition(
+            _approximate(at, problem, room, False), eqx.is_array
+        )
         return found, eqxi.Static(others)
 
     def linearised(primals: tuple, tangents: Arrays) -> tuple:
@@ -209,15 +218,20 @@ def _at_the_mode(at: Readings, problem: _Problem, room: int) -> _Approximation:
             arguments.at(leaves, places),
         )
         steps = arguments.at(tangents, places)
-        drift = slope(jnp.zeros_like(at), steps)[0].fitted
-        return found, drift, lambda: slope(drift, steps)
+
+        def follow(drift: Readings, _: None) -> tuple:
+            slopes = slope(drift, steps)
+            return slopes[0].fitted, slopes
+
+        # First the mode's drift, and then all else. A loop compiles `slope` once.
+        slopes: Any = lax.scan(follow, jnp.zeros_like(at), length=2)[1]
+        return found, jax.tree.map(lambda x: x[1], slopes)
 
     def results_jvp(primals: tuple, tangents: tuple) -> tuple:
-        found, _, slopes = linearised(primals, tangents[1])
-        return found, slopes()
+        return linearised(primals, tangents[1])
 
     def followed_jvp(primals: tuple, tangents: tuple) -> tuple:
-        return followed(*primals), linearised(primals, tangents[1])[1]
+        return followed(*primals), linearised(primals, tangents[1])[1][0].fitted
 
     # Only a higher derivative sees that `followed` moves.
     results, followed = custom_jvp(approximate), custom_jvp(lambda at, _: at)

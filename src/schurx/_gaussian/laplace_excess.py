@@ -54,6 +54,8 @@ class Excess(Module):
     """The amount or its derivative, as a share of the largest that any weight has."""
     room: int = eqx.field(static=True)
     """How many rows a low rank can take."""
+    expected: bool = eqx.field(static=True)
+    """Whether some are known to need it. A traced call only provides for them."""
 
     def force(self, x: Columns) -> Columns:
         return self.design.transpose().matmul(

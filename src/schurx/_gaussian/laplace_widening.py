@@ -26,12 +26,14 @@ from .._core.refusal import (
     guard_of,
     refuse_large_dense,
     require,
+    unless_doubtful,
 )
 from .._core.rows import Rows
 from .._core.zero import Zero
-from .._numerics import dense, lu, roundoff, sizes, white
+from .._numerics import dense, effort, lu, roundoff, sizes, white
 from .._numerics.batching import rarely
 from .._numerics.dense import matmul
+from .._numerics.effort import Effort
 from .evidence import Evidence, Readings, Update
 from .laplace_excess import (
     Absorbed,
@@ -52,15 +54,21 @@ TOO_MANY = (
 )
 
 
-def only_if(needed: Bool[Array, ""], compute: Callable[[], T]) -> T:
-    """`compute()` or zeros. A derivative keeps no arrays for a branch not taken."""
-    traced, shapes = jax.make_jaxpr(jax.checkpoint(compute), return_shape=True)()
+def _only_if(
+    needed: Bool[Array, ""], compute: Callable[[], T], zeros: T, excess: Excess
+) -> T:
+    """`compute()` or zeros. A derivative keeps no arrays for a branch not taken.
+
+    Of two attempts, only the second has the branch.
+    """
+    if not excess.expected and Effort.CAREFUL in effort.requested():
+        valid = unless_doubtful(~needed)
+        return jax.tree.map(lambda x: valid * x, zeros)
+    traced = jax.make_jaxpr(jax.checkpoint(compute))()
     found = rarely(
-        needed,
-        lambda: jaxpr_as_fun(traced)(),
-        lambda: [jnp.zeros_like(x) for x in jax.tree.leaves(shapes)],
+        needed, lambda: jaxpr_as_fun(traced)(), lambda: jax.tree.leaves(zeros)
     )
-    return jax.tree.unflatten(jax.tree.structure(shapes), found)
+    return jax.tree.unflatten(jax.tree.structure(zeros), found)
 
 
 class _LowRank(NamedTuple):
@@ -137,8 +145,9 @@ class Widened(Wrapper):
         none = jnp.zeros((self.shape[0], 0), self.dtype)
         return _LowRank.of(self.parent, self.excess, none)[0]
 
-    def _if_any(self, compute: Callable[[], Array]) -> Array:
-        return only_if(jnp.any(self.excess.urgency > 0), compute)
+    def _if_any(self, compute: Callable[[], Array], like: Array) -> Array:
+        needed = jnp.any(self.excess.urgency > 0)
+        return _only_if(needed, compute, jnp.zeros_like(like), self.excess)
 
     def _read(self, read: Callable[[Operator], Array]) -> Array:
         own = read(self.parent)
@@ -147,11 +156,14 @@ class Widened(Wrapper):
             found = self._absorbed()
             return read(found.cov) - own if found else read(self._low_rank().term())
 
-        return own + self._if_any(added)
+        return own + self._if_any(added, own)
 
     def growth(self) -> Scalar:
         """By how much its log-determinant exceeds the parent's."""
-        return self._if_any(lambda: (self._absorbed() or self._low_rank()).growth)
+        return self._if_any(
+            lambda: (self._absorbed() or self._low_rank()).growth,
+            jnp.zeros((), self.dtype),
+        )
 
     def respond(self, forces: Columns) -> tuple[Columns, Scalar]:
         """A product and `growth`, from one factorisation and with no branch."""
@@ -184,7 +196,7 @@ class Widened(Wrapper):
         parent_key, own_key = white.split(key)
         numbers = white.white_noise(own_key, (self.excess.room, count), self.dtype)
         draws = self.parent.draw(parent_key, count)
-        return draws + self._if_any(lambda: self._low_rank().draw(numbers))
+        return draws + self._if_any(lambda: self._low_rank().draw(numbers), draws)
 
     def _guarded(self, valid: Guard) -> Operator:
         return self.replace(parent=guarded(self.parent, valid))
@@ -234,30 +246,33 @@ class _WidenedFactor(Factor):
 
 
 def widened(
-    mean: Vector,
-    cov: Operator,
+    found: Update,
     excess: Excess,
     centre: Readings,
     force: Readings,
     forced: Bool[Array, ""] | bool,
 ) -> tuple[Vector, Operator, Scalar]:
-    """A Gaussian times `exp(forceᵀd + dᵀE d / 2)`, with `d = H x − centre`.
+    """A posterior times `exp(forceᵀd + dᵀE d / 2)`, with `d = H x − centre`.
 
     `forced` says whether the force, or its derivative, is anything but zero. Returns
     the new mean and covariance, and the log of the product's integral.
     """
+    mean, cov = found.posterior()
     design, wider = excess.design, in_its_entries(cov, excess) or Widened(cov, excess)
     gap = times(design, mean) - centre
     slope = force + excess.amounts * gap
     push = design.transpose().matmul(slope[:, None])
 
     def correction() -> tuple[Columns, Scalar]:
+        held = found.factorised() if found.factorised else cov
         if isinstance(wider, Widened):
-            return wider.respond(push)
-        found = absorptions(cov, excess)
-        return found.cov.matmul(push), found.growth
+            return Widened(held, excess).respond(push)
+        absorbed = absorptions(held, excess)
+        return absorbed.cov.matmul(push), absorbed.growth
 
-    step, growth = only_if(forced | jnp.any(excess.urgency > 0), correction)
+    needed = forced | jnp.any(excess.urgency > 0)
+    zeros = jnp.zeros_like(push), jnp.zeros((), push.dtype)
+    step, growth = _only_if(needed, correction, zeros, excess)
     log_mass = (jnp.sum((force + slope) * gap) + jnp.sum(push * step) + growth) / 2
     return mean + step[:, 0], guarded(wider, guard_of(growth)), log_mass
 
@@ -272,9 +287,7 @@ def _(cov: Widened) -> Flat | None:
 def _update(prior: Widened, evidence: Evidence) -> Update:
     """The order of evidence does not matter, so the parent takes it first."""
     inner, zeros = update(prior.parent, evidence), jnp.zeros_like(prior.excess.amounts)
-    shift, cov, log_mass = widened(
-        *inner.posterior(), prior.excess, zeros, zeros, False
-    )
+    shift, cov, log_mass = widened(inner, prior.excess, zeros, zeros, False)
     return Update(
         lambda: (shift, cov),
         lambda: inner.log_evidence() + log_mass - prior.growth() / 2,

@@ -208,7 +208,7 @@ def read_variables(
         valid = require(movable | ~exact, PINNED)
         return valid * precision_log_evidence(prior, factor, start + step, terms)
 
-    return Update(posterior, log_evidence)
+    return Update(posterior, log_evidence, None, lambda: _holding(cov, proper, factor))
 
 
 def pin_and_drop(given: Inverse, data: Evidence, kept: Rows) -> tuple[Vector, Operator]:
@@ -254,7 +254,12 @@ def read_combinations(
         terms += evidence.count * LOG_2PI
         return valid * precision_log_evidence(prior, factor, shift, terms)
 
-    return Update(lambda: (valid * shift, guarded(kept, valid)), log_evidence)
+    return Update(
+        lambda: (valid * shift, guarded(kept, valid)),
+        log_evidence,
+        None,
+        lambda: _holding(cov, matrix, factor),
+    )
 
 
 def weighable(precision: Operator, evidence: Evidence) -> Evidence:

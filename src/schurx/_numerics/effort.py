@@ -128,6 +128,11 @@ def without_doubts() -> contextlib.AbstractContextManager:
     return attempting((current() or Attempt(Effort.QUICK))._replace(final=True))
 
 
+def in_own_digits() -> contextlib.AbstractContextManager:
+    """For a matrix that this attempt has summed, and that no input type has rounded."""
+    return _attempt((current() or Attempt(Effort.QUICK))._replace(widened=False))
+
+
 def requested() -> frozenset[Effort]:
     return frozenset(_record().efforts())
 

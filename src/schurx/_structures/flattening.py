@@ -121,6 +121,7 @@ def _joined(whole: BlockDiag, fields: Sequence[Field]) -> Field:
         jnp.concatenate(anchors),
         jnp.concatenate([field.stiffness.ravel() for field in fields]),
         flags([field.absent for field in fields], False),
+        any(field.doubtful for field in fields),
     )
 
 
@@ -178,8 +179,9 @@ def _product(a: Field, b: Field, most: int) -> Field:
         with about(PRECISION):
             return guarded(field.held, require(~field.absent, SINGULAR))
 
+    doubtful = a.doubtful or b.doubtful
     if a.free is None and b.free is None and not (a.count or b.count):
-        return Field.of(Kronecker(proper(a), proper(b)))
+        return Field.of(Kronecker(proper(a), proper(b)), doubtful=doubtful)
     (p, k), (q, r), dtype = a.basis.shape, b.basis.shape, a.held.dtype
     with_few_constraints(p * q, k * q + (p - k) * r, most)
     loose = (
@@ -201,7 +203,9 @@ def _product(a: Field, b: Field, most: int) -> Field:
     matrix = matrix.plus_diagonal(held.spread(stiffness)).masked(
         Rows(p * q, None, free)
     )
-    return Field(matrix, free, jnp.hstack(basis), held.indices(), stiffness)
+    return Field(
+        matrix, free, jnp.hstack(basis), held.indices(), stiffness, None, doubtful
+    )
 
 
 def _complement(basis: Array, others: Array) -> Array:

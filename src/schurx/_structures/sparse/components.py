@@ -1,5 +1,7 @@
 """Connected components of a graph whose weights may be traced."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -13,14 +15,21 @@ from .indexing import add_at, take
 from .operator import Sparse
 
 
-def count_groups(matrix: Sparse) -> int:
-    """The components of two nodes or more. A traced weight counts as an edge."""
+class Groups(NamedTuple):
+    """The components of two nodes or more."""
+
+    number: int
+    exact: bool
+    """False if the weights were traced, so that each counted as an edge."""
+
+
+def count_groups(matrix: Sparse) -> Groups:
     pattern, traced = matrix.pattern, is_traced(matrix.values)
     joins = np.ones(len(pattern), bool) if traced else np.asarray(matrix.values) != 0
     where = pattern.rows[joins], pattern.cols[joins]
     graph = scipy.sparse.csr_array((joins[joins], where), pattern.shape)
     label = csgraph.connected_components(graph, directed=False)[1]
-    return int(np.sum(np.bincount(label) > 1))
+    return Groups(int(np.sum(np.bincount(label) > 1)), not traced)
 
 
 class Components(eqx.Module):

@@ -1,5 +1,6 @@
 """A covariance in precision form, with the pins and constraints that make it exact."""
 
+import dataclasses
 import functools
 
 import equinox as eqx
@@ -21,6 +22,7 @@ from ..._core.refusal import (
 )
 from ..._core.restriction import masked
 from ..._core.rows import Rows
+from ..._core.zero import Zero, with_values
 from ..._gaussian.constrained import Constrained
 from ..._gaussian.precision_form import nudged
 from ..._numerics import dense, roundoff, sizes
@@ -46,14 +48,21 @@ class Field(eqx.Module):
     """Of the springs on the anchors, which hold what only the constraints would."""
     absent: Bool[Array, " n"] | None = None
     """Variables that are flat, since their precision is 0. In `held` it is 1."""
+    doubtful: bool = eqx.field(static=True, default=False)
+    """Whether the values of a valid covariance may turn out to have no such form."""
 
     @classmethod
     def of(
-        cls, held: Operator, free: Array | None = None, absent: Array | None = None
+        cls,
+        held: Operator,
+        free: Array | None = None,
+        absent: Array | None = None,
+        doubtful: bool = False,
     ) -> "Field":
         """With no constraints."""
         none = jnp.zeros((held.shape[0], 0), held.dtype)
-        return cls(held, free, none, jnp.zeros(0, jnp.int32), none.sum(0), absent)
+        anchors = jnp.zeros(0, jnp.int32)
+        return cls(held, free, none, anchors, none.sum(0), absent, doubtful)
 
     @property
     def count(self) -> int:
@@ -100,12 +109,12 @@ def as_field(cov: Operator, most: int) -> Field:
     part = masked(Dense(matrix, True, variances - own), Rows(n, None, free))
     with about("covariance"):
         precision = factor_of(part, Need.DEFINITE).solve(jnp.eye(n, dtype=cov.dtype))
-    return Field.of(Dense(dense.symmetrize(precision), True), free)
+    return Field.of(Dense(dense.symmetrize(precision), True), free, None, True)
 
 
 @as_field.register
-def _(cov: Diagonal, most: int) -> Field:
-    variances = _with_a_slope_at_zero(cov.diagonal())
+def _(cov: Diagonal | Zero, most: int) -> Field:
+    variances = _with_a_slope_at_zero(with_values(cov).diagonal())
     precision = 1 / jnp.where(variances == 0, 1, variances)
     return Field.of(Diagonal(precision, None, True), variances != 0)
 
@@ -117,7 +126,7 @@ def _(cov: Scaled, most: int) -> Field:
     if field.absent is not None:
         raise NotSparse("A multiple of a flat variable is not scaled.")
     held = masked(scale(field.held, 1 / gain), Rows(cov.shape[0], None, field.free))
-    return Field(held, field.free, field.basis, field.anchors, field.stiffness / gain)
+    return dataclasses.replace(field, held=held, stiffness=field.stiffness / gain)
 
 
 @functools.singledispatch
@@ -143,9 +152,8 @@ def _(cov: Constrained, most: int) -> Field:
     inner = as_field(cov.field, most)
     if inner.count:
         raise NotSparse("Constraints on a constrained field are not orthogonal.")
-    anchors = cov.anchors.indices()
-    return Field(
-        inner.held, inner.free, cov.basis, anchors, cov.stiffness, inner.absent
+    return dataclasses.replace(
+        inner, basis=cov.basis, anchors=cov.anchors.indices(), stiffness=cov.stiffness
     )
 
 
@@ -153,7 +161,7 @@ def _(cov: Constrained, most: int) -> Field:
 def _(cov: Intrinsic, most: int) -> Field:
     """Each component is one constraint, and a node on its own is pinned."""
     cov, n = cov.without_gain(), cov.shape[0]
-    components, count = cov.components, cov.groups
+    components, count = cov.components, cov.groups.number
     with_few_constraints(n, count, most)
     size = components.total(jnp.ones(n, cov.dtype))
     heads = components.first & (size > 1)
@@ -164,4 +172,4 @@ def _(cov: Intrinsic, most: int) -> Field:
     free = cov.free & (size > 1)
     valid = require(jnp.sum(heads) == count, CUT) * cov._verify_laplacian()
     held = guarded(held.masked(Rows(n, None, free)), valid)
-    return Field(held, free, basis, anchors, stiffness)
+    return Field(held, free, basis, anchors, stiffness, None, not cov.groups.exact)

@@ -9,18 +9,25 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..._core import rules
-from ..._core.algebra import Sum, guarded
+from ..._core.algebra import Sum
 from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
-from ..._core.factor import Factor, Need, Scalar, Vector
-from ..._core.general import factor_of, holding
+from ..._core.factor import Factor, Need, Scalar, Vector, frozen
+from ..._core.general import densified, factor_of, holding
 from ..._core.inverse import Inverse, precision_factor
 from ..._core.operator import Operator
 from ..._core.products import Congruence, congruence
-from ..._core.refusal import Guard, guard_of, unless_doubtful
+from ..._core.refusal import (
+    PRECISION,
+    SINGULAR,
+    about,
+    guard_of,
+    require,
+    unless_doubtful,
+)
 from ..._core.rows import Rows
 from ..._gaussian.constrained import under_constraints
-from ..._gaussian.evidence import LOG_2PI, Evidence, Readings, Update
+from ..._gaussian.evidence import LOG_2PI, Evidence, Readings, Update, guarded_update
 from ..._gaussian.precision_form import (
     informed,
     noise_weight,
@@ -30,8 +37,9 @@ from ..._gaussian.precision_form import (
 )
 from ..._gaussian.rewritten import Rewritten
 from ..._gaussian.update import general_update
-from ..._numerics import effort, sizes
+from ..._numerics import effort, roundoff, sizes
 from ..._numerics.effort import Effort
+from ..._numerics.regularise import exceeds
 from .field import Field, as_field
 from .flatten import if_sparse, times, worthwhile
 from .operator import NotSparse, Sparse, as_sparse
@@ -90,9 +98,13 @@ class Latent(NamedTuple):
         field, evidence = self.field, self.evidence
         # The parts are quicker to factorise than the whole. Only the evidence reads it.
         prior = field.cov(holding(self.precision, precision_factor(field.held)))
-        read = read_combinations if evidence.rows is None else read_variables
-        inner = read(prior.field if field.count else prior, evidence, keep_factor=True)
-        if field.count:
+        unconstrained = prior.field if isinstance(prior, Constrained) else prior
+        assert isinstance(unconstrained, Inverse)
+        if evidence.rows is None:
+            inner, evidence = _read_combinations(unconstrained, evidence)
+        else:
+            inner = read_variables(unconstrained, evidence, keep_factor=True)
+        if isinstance(prior, Constrained):
             inner = under_constraints(prior, inner, evidence, keep_factor=True)
 
         def posterior() -> tuple[Vector, Operator]:
@@ -115,6 +127,26 @@ class Latent(NamedTuple):
         return Update(posterior, log_evidence, None if self.by_index else weights)
 
 
+def _read_combinations(prior: Inverse, given: Evidence) -> tuple[Update, Evidence]:
+    """Also the evidence, with exact rows as springs.
+
+    The sum is never stored, so a careful attempt gives tight readings all its digits.
+    """
+    dtype, independent = prior.dtype, given.variances is not None
+    if not independent or effort.input_dtype(dtype) == dtype:
+        found = read_combinations(prior, given, keep_factor=True)
+        if independent and effort.is_provisional(dtype):
+            found = guarded_update(found, unless_doubtful(~given.has_exact_rows()))
+        return found, given
+    with effort.in_own_digits():
+        evidence = weighable(prior.precision, given)
+        found = read_combinations(prior, evidence, keep_factor=True)
+    cov, rounded = frozen((found.posterior()[1], prior.precision))
+    clear = exceeds(cov.matmul, rounded.magnitude(), 4 * roundoff.epsilon(dtype))
+    with about(PRECISION):
+        return guarded_update(found, require(clear, SINGULAR)), evidence
+
+
 def _informed(precision: Operator, design: Operator) -> Operator:
     """The structure of the posterior precision."""
     unit = Diagonal(jnp.ones(design.shape[0], design.dtype), None, True)
@@ -131,19 +163,12 @@ def _has_a_fallback(evidence: Evidence) -> bool:
 def _in_this_attempt(
     prior: Operator, evidence: Evidence, model: Latent | None
 ) -> Update:
-    fallback = _has_a_fallback(evidence)
-    if model is None or (fallback and effort.reached(Effort.DENSE)):
-        return general_update(prior, evidence)
-    found = model.update()
-    valid: Guard = 1.0
-    if fallback and model.evidence.rows is None and evidence.variances is not None:
-        valid = unless_doubtful(~evidence.has_exact_rows())
-
-    def posterior() -> tuple[Vector, Operator]:
-        shift, cov = found.posterior()
-        return valid * shift, guarded(cov, valid)
-
-    return Update(posterior, lambda: valid * found.log_evidence(), found.weights)
+    doubtful = model and model.field.doubtful and _has_a_fallback(evidence)
+    if model is not None and not (doubtful and effort.reached(Effort.DENSE)):
+        return model.update()
+    # A structure would be compiled again for each product with it.
+    whole = model is not None and sizes.fits_in_reserve(*prior.shape)
+    return general_update(Dense(densified(prior), True) if whole else prior, evidence)
 
 
 class LatentPosterior(Rewritten):

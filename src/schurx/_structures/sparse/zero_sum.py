@@ -30,8 +30,9 @@ from ..._core.variances import clip_variance
 from ..._gaussian.constrained import difference_of_pairs, with_null_space
 from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged
+from ..._numerics import effort
 from ..._numerics.roundoff import epsilon, positive_or_one, raised_to, safe_sqrt
-from .components import Components, count_groups
+from .components import Components, Groups, count_groups
 from .flatten import if_sparse
 from .indexing import take
 from .operator import Sparse
@@ -71,14 +72,16 @@ def intrinsic(Q: MatrixLike, *, null_space: MatrixLike | None = None) -> Operato
     if not isinstance(matrix, Sparse):
         sparse = if_sparse(lambda: Sparse(matrix))
         matrix = sparse or Sparse(Dense(densified(matrix)))
-    return _intrinsic(matrix, count_groups(matrix))
+    return _intrinsic(matrix, *count_groups(matrix))
 
 
 @checked
-def _intrinsic(laplacian: Sparse, groups: int) -> Operator:
+def _intrinsic(laplacian: Sparse, number: int, exact: bool) -> Operator:
     everywhere, one = jnp.ones(laplacian.shape[0], bool), jnp.ones((), laplacian.dtype)
     components = Components.of(laplacian)
-    field = Intrinsic(laplacian, components, everywhere, everywhere, one, groups)
+    field = Intrinsic(
+        laplacian, components, everywhere, everywhere, one, Groups(number, exact)
+    )
     return field._guarded(field.verify(Need.SYMMETRIC, Rows(len(everywhere))))
 
 
@@ -94,8 +97,7 @@ class Intrinsic(Operator):
     free: Bool[Array, " n"]
     floating: Bool[Array, " n"]
     gain: Scalar
-    groups: int = eqx.field(static=True)
-    """The components of two nodes or more, as far as is known before tracing."""
+    groups: Groups = eqx.field(static=True)
     _on_a_subspace = True
 
     @property
@@ -139,6 +141,9 @@ class Intrinsic(Operator):
         )
 
     def anchored(self) -> "_Anchored":
+        return effort.once((self,), self._anchor)
+
+    def _anchor(self) -> "_Anchored":
         active = self.active
         part = self.precision.masked(Rows(len(active), None, active))
         with about(PRECISION):
