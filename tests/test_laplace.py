@@ -649,6 +649,45 @@ def test_float32_on_a_smooth_process(level):
     assert abs(evidence - expected[2]) < 0.1 + 1e-4 * abs(expected[2])
 
 
+NARROW = np.float32(1e4 + 0.1 * normal(N) + 5 * (STEPS % 7 == 0))
+CANCELLING = {
+    "saturated": (0, binomial(1e5 * (STEPS > 5), 1e5)),
+    "huge counts": (0, poisson(np.round(1e6 * np.exp(np.sin(STEPS))))),
+    "as narrow as a rounding": (1e4, student(NARROW.astype(float), 1e-3)),
+}
+
+
+@pytest.mark.parametrize("name", ["saturated", *map(slow, [*CANCELLING][1:])])
+def test_float32_where_the_likelihood_cancels(name):
+    loc, data = CANCELLING[name]
+    with jax.enable_x64(False):
+        mode, cov, evidence = written_out(loc, 9 * K, None, data.ours)
+    start = np.float64(mode)
+    expected = dense_laplace(np.full(N, loc), 9 * K, EYE, data, None, start)
+    np.testing.assert_allclose(cov.diagonal(), expected[1].diagonal(), 1e-3)
+    np.testing.assert_allclose(start, expected[0], 1e-5, 1e-5)
+    assert abs(evidence - expected[2]) < 0.01
+
+
+@exhaustive
+def test_float32_takes_loops_and_rules_in_a_likelihood():
+    y = np.arange(N) % 3
+
+    def terms(t, f):
+        rate = jax.lax.fori_loop(
+            0, 2, lambda _, x: x * jnp.exp(f / 2), jnp.ones_like(f)
+        )
+        return y * f - t * rate - jax.nn.softplus(t * f)
+
+    def evidence(t):
+        return sx.laplace(0, K, None, functools.partial(terms, t))[2]
+
+    both = jax.jit(jax.vmap(jax.value_and_grad(evidence)))
+    expected = both(np.array([0.5, 2]))
+    with jax.enable_x64(False):
+        assert_close(both(np.array([0.5, 2])), expected, 1e-4)
+
+
 # The result
 
 

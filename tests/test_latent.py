@@ -63,6 +63,10 @@ PRIORS = {
         lambda s: sx.Kronecker(sx.intrinsic(chain(0)), sx.intrinsic(springs(s, 0))),
         lambda s: np.kron(pinv(CHAIN), pinv(s * LAPLACIAN)),
     ),
+    "interaction, with space first": (
+        lambda s: sx.Kronecker(sx.intrinsic(springs(s, 0)), sx.intrinsic(chain(0))),
+        lambda s: np.kron(pinv(s * LAPLACIAN), pinv(CHAIN)),
+    ),
     "kronecker sum": (
         lambda s: sx.inv(sx.KroneckerSum(chain(0), springs(s))),
         lambda s: pinv(np.kron(CHAIN, eye(AREAS)) + np.kron(eye(3), s * GROUNDED)),

@@ -80,10 +80,10 @@ def is_plain(arguments: Any) -> bool:
     return bool(operators) and all(operator._is_plain() for operator in operators)
 
 
-def _starts_carefully(arguments: Any) -> bool:
+def _starts_carefully(arguments: Any, shortcuts: bool) -> bool:
     """Whether a quick attempt would only add to a program. float32 needs one."""
     floats = list(filter(_is_float, jax.tree.leaves(arguments, _is_operator)))
-    wanted = any(x._needs_care() for x in filter(_is_operator, floats))
+    wanted = any(x._needs_care(shortcuts) for x in filter(_is_operator, floats))
     return wanted and all(x.dtype == np.float64 for x in floats)
 
 
@@ -215,7 +215,7 @@ def checked(function: Callable[P, T], *, shortcuts: bool = True) -> Callable[P, 
         traced = is_traced(arrays)
         run = _all_attempts if traced else _attempts_in_turn
         call = _Call(function, structure, rest, provenance.untouched(arrays), shortcuts)
-        careful = traced and _starts_carefully((args, kwargs))
+        careful = traced and _starts_carefully((args, kwargs), shortcuts)
         plan = _Plan(call, Effort.CAREFUL if careful else Effort.QUICK, hasty=shortcuts)
         computed, following = on_any_mesh(functools.partial(run, plan), arrays, traced)
         assert following.layout is not None

@@ -201,8 +201,10 @@ class Flat(Operator):
     def _draws_densely(self) -> bool:
         return self.finite._draws_densely()
 
-    def _needs_care(self) -> bool:
-        return self.base._needs_care() if self.inherited else not self.base._is_plain()
+    def _needs_care(self, shortcuts: bool) -> bool:
+        if self.inherited:
+            return self.base._needs_care(shortcuts)
+        return not (shortcuts and self.base._is_plain())
 
     def _subtracts(self) -> bool:
         return self.base._subtracts()

@@ -227,9 +227,12 @@ class Operator(Arithmetic):
         """Whether it is dense arrays throughout, whose methods compile quickly."""
         return self._plain and all(child._is_plain() for child in self.children())
 
-    def _needs_care(self) -> bool:
-        """Whether a program always has a careful attempt, which is slow to compile."""
-        return any(child._needs_care() for child in self.children())
+    def _needs_care(self, shortcuts: bool) -> bool:
+        """Whether a program always has a careful attempt, and gains little by another.
+
+        A call that takes `shortcuts` gains much on dense arrays.
+        """
+        return any(child._needs_care(shortcuts) for child in self.children())
 
     def _subtracts(self) -> bool:
         """Whether it is a covariance that round-off can leave indefinite."""

@@ -33,7 +33,7 @@ from .._core.rows import Rows
 from .._core.stored import Stored
 
 
-def solve(A: MatrixLike, b: VectorLike) -> Float[Array, "n *k"]:
+def solve(A: MatrixLike, b: VectorLike) -> Float[Array, " n *k"]:
     """`A⁻¹ b`, for a vector `(n,)` or columns `(n, k)`, at the cost `explain` gives.
 
     Unless it is tagged positive semidefinite, `A` need only be invertible.

@@ -190,16 +190,22 @@ def _product(a: Field, b: Field, most: int) -> Field:
     )
     matrix = as_sparse(Kronecker(*loose), most)
     basis, anchors = [jnp.zeros((p * q, 0), dtype)], [jnp.zeros(0, jnp.int32)]
+    # A constraint on pins alone would be singular, so it holds its anchor at zero.
+    idle = [jnp.zeros(0, bool)]
     if k:
+        idle.append(jnp.tile(~b.flags(), k))
         basis.append(jnp.kron(a.basis, jnp.eye(q, dtype=dtype)))
         anchors.append((a.anchors[:, None] * q + jnp.arange(q)).ravel())
     if r:
         others = jnp.flatnonzero(Rows(p, a.anchors).others().flags(), size=p - k)
+        apart = ~a.flags() & jnp.all(a.basis == 0, axis=1)
+        idle.append(jnp.repeat(apart[others], r))
         basis.append(jnp.kron(_complement(a.basis, others), b.basis))
         anchors.append((others[:, None] * q + b.anchors).ravel())
     held = Rows(p * q, jnp.concatenate(anchors).astype(jnp.int32))
     stiffness = positive_or_one(held.take(matrix.diagonal()))
     free = jnp.outer(a.flags(), b.flags()).ravel()
+    free |= held.spread(jnp.concatenate(idle).astype(jnp.int32)) > 0
     matrix = matrix.plus_diagonal(held.spread(stiffness)).masked(
         Rows(p * q, None, free)
     )

@@ -57,11 +57,11 @@ class Components(eqx.Module):
         """True at one node of each component."""
         return self.label == jnp.arange(self.label.shape[-1])
 
-    def total(self, x: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
+    def total(self, x: Float[Array, " n *k"]) -> Float[Array, " n *k"]:
         """For each node, the sum of `x` over its component."""
         return take(add_at(jnp.zeros_like(x), self.label, x), self.label)
 
-    def mean(self, x: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
+    def mean(self, x: Float[Array, " n *k"]) -> Float[Array, " n *k"]:
         return self.total(x) / self.total(jnp.ones_like(x))
 
     def any(self, flags: Bool[Array, " n"]) -> Bool[Array, " n"]:

@@ -26,7 +26,7 @@ from ..._core.refusal import (
     unless_doubtful,
 )
 from ..._core.rows import Rows
-from ..._gaussian.constrained import under_constraints
+from ..._gaussian.constrained import Constrained, under_constraints
 from ..._gaussian.evidence import LOG_2PI, Evidence, Readings, Update, guarded_update
 from ..._gaussian.precision_form import (
     informed,

@@ -29,7 +29,7 @@ class Panels(NamedTuple):
     """The pivots of its front that come after its own. They fill whole tiles."""
     depth: Indices
     """How many panels just before it have left their updates to it."""
-    final: Bool[np.ndarray, "_"]
+    final: Bool[np.ndarray, " _"]
     """False if it updates the next panel only, and leaves the rest to that one."""
 
 
