@@ -61,6 +61,8 @@ class _Plan:
     hasty: bool = False
     wanted: bool = True
     """False if only the haste of the attempt before it calls for it."""
+    skipped: bool = False
+    """Whether it only gives the types of the results, for a wider attempt to fill."""
 
     def __call__(self, arrays: Arrays) -> Arrays:
         return _all_attempts(self, list(arrays))[0]
@@ -80,11 +82,17 @@ def is_plain(arguments: Any) -> bool:
     return bool(operators) and all(operator._is_plain() for operator in operators)
 
 
-def _starts_carefully(arguments: Any, shortcuts: bool) -> bool:
-    """Whether a quick attempt would only add to a program. float32 needs one."""
+def _first_attempt(call: _Call, arguments: Any, traced: bool) -> _Plan:
+    """A program goes without a quick attempt that would only add to its compilation."""
+    plan = _Plan(call, Effort.QUICK, hasty=call.shortcuts)
+    if not traced:
+        return plan
     floats = list(filter(_is_float, jax.tree.leaves(arguments, _is_operator)))
-    wanted = any(x._needs_care(shortcuts) for x in filter(_is_operator, floats))
-    return wanted and all(x.dtype == np.float64 for x in floats)
+    if not any(x._needs_care(call.shortcuts) for x in filter(_is_operator, floats)):
+        return plan
+    if all(x.dtype == np.float64 for x in floats):
+        return _Plan(call, Effort.CAREFUL)
+    return dataclasses.replace(plan, skipped=True)
 
 
 def _matrices(arguments: Any, arrays: Arrays) -> tuple[int, ...]:
@@ -167,6 +175,8 @@ def _all_attempts(plan: _Plan, arrays: Arrays) -> tuple[Arrays, _Plan]:
         return jax.tree.leaves(_one_attempt(plan, list(arrays)))
 
     def attempt(arrays: Arrays) -> tuple[Arrays, Array]:
+        if plan.skipped and following.effort is not None:
+            return [jnp.zeros_like(x) for x in traced.out_info[0]], jnp.array(True)
         if plan.call.shortcuts and sizes.is_tiny(side) and plan.effort is Effort.QUICK:
             types = traced.jaxpr.out_avals
             *computed, failed = as_one_kernel(plainly, arrays, types, matrices, side)
@@ -215,8 +225,7 @@ def checked(function: Callable[P, T], *, shortcuts: bool = True) -> Callable[P, 
         traced = is_traced(arrays)
         run = _all_attempts if traced else _attempts_in_turn
         call = _Call(function, structure, rest, provenance.untouched(arrays), shortcuts)
-        careful = traced and _starts_carefully((args, kwargs), shortcuts)
-        plan = _Plan(call, Effort.CAREFUL if careful else Effort.QUICK, hasty=shortcuts)
+        plan = _first_attempt(call, (args, kwargs), traced)
         computed, following = on_any_mesh(functools.partial(run, plan), arrays, traced)
         assert following.layout is not None
         return following.layout.result(computed, arrays)

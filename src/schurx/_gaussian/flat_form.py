@@ -47,6 +47,7 @@ from .._core.zero import Zero
 from .._numerics import effort, roundoff, sizes
 from .._numerics.batching import each_and_first
 from .._numerics.dense import matmul
+from .at_hand import at_hand
 from .covariance_form import Data, innovation_cov
 from .data_factor import data_factor, restored, stored_for
 from .evidence import LOG_2PI, Evidence, Readings, Update, guarded_update
@@ -144,11 +145,11 @@ class _Proper:
         return shifts[1:].T, weights[1:].T
 
     def by_a_factor(self, data: Data) -> tuple[Columns, Data]:
-        prior, evidence = self.prior, self.evidence
+        prior, evidence = at_hand(self.prior), self.evidence
         self.factor = factor = (
             data_factor(prior, evidence, Need.SEMIDEFINITE)
             if self.stored is None
-            else restored(self.stored, prior, evidence)
+            else restored(self.stored, self.prior, evidence)
         )
         every, one = Rows(prior.shape[0]), jnp.ones((), prior.dtype)
         cov = Posterior(prior, evidence, every, one, Stored.for_this_call(factor))
@@ -177,8 +178,7 @@ class _Solution(NamedTuple):
         valid = require_finite(directions.columns, "basis")
         exact = evidence.known_exact
         lifting = lift and is_lifting(base, m, exact)
-        if lifting and isinstance(base, Inverse):
-            base = base.factorised()
+        base = at_hand(base) if lifting else base
         seen = directions.through(evidence.design).take(evidence.mask)
         stiff, variances = _stiffness(base, evidence, lifting)
         if lift and not effort.is_careful():
@@ -204,9 +204,7 @@ class _Solution(NamedTuple):
     @classmethod
     def of_zeros(cls, prior: Flat, evidence: Evidence) -> "_Solution":
         """For the zeros of a precision. It is always compiled, so it is kept short."""
-        base = (
-            prior.base.factorised() if isinstance(prior.base, Inverse) else prior.base
-        )
+        base = at_hand(prior.base)
         with about("covariance"):
             factor = dense_root(innovation_cov(base, evidence))
         with about(PRECISION):  # Then the attempt before this one had the last word.

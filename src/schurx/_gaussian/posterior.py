@@ -22,6 +22,7 @@ from .._core.stored import Stored
 from .._numerics import effort, sizes
 from .._numerics.batching import rarely
 from .._numerics.effort import Effort
+from .at_hand import at_hand
 from .covariance_form import CovarianceForm, innovation_cov
 from .data_factor import data_factor, source_of, stored_for
 from .evidence import Evidence, Update
@@ -53,9 +54,8 @@ def update_in_covariance_form(
     def log_evidence() -> Scalar:
         if factors and effort.assumes():
             return evidence.log_density(without_jitter(factors[0]))
-        shared = prior.factorised() if isinstance(prior, Inverse) else prior
         data, log_remainder = without_surplus(prior, evidence)
-        factor = data_factor(shared, data, Need.DEFINITE)
+        factor = data_factor(at_hand(prior), data, Need.DEFINITE)
         return data.log_density(factor) + (log_remainder() if log_remainder else 0)
 
     return Update(posterior, log_evidence)
@@ -75,8 +75,8 @@ def _solved(
         prior, pull = prior.factorised(), moved.matmul(evidence.residual[:, None])
         start = prior.matmul(evidence.design.transpose().matmul(pull))[:, 0]
         evidence = evidence.after(start)
-    elif isinstance(prior, Inverse):
-        prior = prior.factorised()
+    else:
+        prior = at_hand(prior)
     if stored is None:
         factor = data_factor(prior, evidence, Need.SEMIDEFINITE)
     else:

@@ -16,6 +16,7 @@ from ..._core.products import congruence, multiply
 from ..._core.refusal import guard_of
 from ..._core.restriction import Masked
 from ..._core.rows import Rows
+from ..._gaussian.at_hand import with_fields_formed
 from ..._gaussian.evidence import Evidence, Update
 from ..._gaussian.update import update
 from .batches import each, split_mask, summed
@@ -157,3 +158,8 @@ def _divergence(p: Operator, q: Operator) -> Scalar | None:
     if first is None or second is None:
         return None
     return summed(each(rules.divergences, first, second))
+
+
+@with_fields_formed.register
+def _(cov: BlockDiag) -> Operator:
+    return cov.mapped(with_fields_formed)
