@@ -9,6 +9,7 @@ import lineax as lx
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import scipy.sparse.linalg
 import tinygp
 from structures import STRUCTURES
@@ -133,3 +134,32 @@ def test_slopes_and_refusals_of_a_long_tridiagonal_matrix():
     singular = lx.TridiagonalLinearOperator(np.r_[2, 3 * ones[1:], 1], -ones, -2 * ones)
     with pytest.raises(ValueError, match="singular"):
         sx.solve(singular, b)
+
+
+DAYS = np.arange(3).astype("M8[D]")
+GAP = np.array([1, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sx.Diagonal(DAYS), "Subtract the first date"),
+        (lambda: sx.Diagonal(DAYS - DAYS[0]), "Divide it by a unit of time"),
+        (lambda: sx.Diagonal([1, None]), "not None"),
+        (lambda: sx.graph_precision([["a", "b"]]), r"real numbers\.$"),
+        (lambda: sx.graph_precision(scipy.sparse.eye_array(2)), "one edge a row"),
+        (lambda: sx.Diagonal(1.0, 2) + sx.Diagonal(1.0, 3), r"shape \(3, 3\) to"),
+        (lambda: sx.observe(0, np.eye(2), None, GAP, 1), "out with `mask`"),
+        (lambda: sx.log_prob(0, np.eye(2), GAP, mask=[False, True]), "`x` holds NaN"),
+        (lambda: sx.impute(0, np.eye(2), [GAP, GAP[::-1]]), "shares its gaps"),
+    ],
+)
+def test_a_first_mistake_is_named_before_a_call_compiles(call, message, caplog):
+    with jax.log_compiles(), pytest.raises((TypeError, ValueError), match=message):
+        call()
+    assert not any("attempt" in line for line in caplog.messages)
+
+
+def test_a_chain_of_one_state_takes_scalars():
+    found = jax.jit(lambda q: sx.variance(sx.StateSpace(1, q, 3.0, steps=3)))(2.0)
+    np.testing.assert_allclose(found, [3, 5, 7])

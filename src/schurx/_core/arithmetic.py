@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from .operator import Operator
 
 
+def _shape_of(operator: lx.AbstractLinearOperator) -> tuple[int, int]:
+    return operator.out_size(), operator.in_size()
+
+
 class Arithmetic(Module, lx.AbstractLinearOperator):
     """lineax checks the operands, and its lazy result then becomes one of ours."""
 
@@ -26,14 +30,15 @@ class Arithmetic(Module, lx.AbstractLinearOperator):
         raise TypeError("An operator is lazy. Call `.as_matrix()` for its entries.")
 
     def __add__(self, other: Any) -> "Operator":
-        if isinstance(other, lx.AbstractLinearOperator):
-            return rules.conversions(super().__add__(other), None)
-        shape = self.out_size(), self.in_size()
-        if np.shape(other) != shape:
+        lazy, shape = isinstance(other, lx.AbstractLinearOperator), _shape_of(self)
+        if (theirs := _shape_of(other) if lazy else np.shape(other)) != shape:
+            advice = " For a variance on the diagonal, use `add_noise`."
             raise ValueError(
-                f"Cannot add shape {np.shape(other)} to an operator of shape "
-                f"{shape}. For a variance on the diagonal, use `add_noise`."
+                f"Cannot add shape {theirs} to an operator of shape {shape}."
+                + advice * (len(theirs) < 2)
             )
+        if lazy:
+            return rules.conversions(super().__add__(other), None)
         return rules.sums(self, jnp.asarray(real_array(other, "other")))
 
     __radd__ = __add__

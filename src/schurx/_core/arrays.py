@@ -9,6 +9,11 @@ from jaxtyping import Array
 
 from .refusal import is_traced
 
+_ADVICE = {
+    "M": " Subtract the first date, and divide by a unit of time.",
+    "m": " Divide it by a unit of time, such as `np.timedelta64(1, 'D')`.",
+}
+
 
 def on_host(value: Any) -> np.ndarray:
     """In the machine's byte order, and with NaN for what pandas holds as missing."""
@@ -42,11 +47,16 @@ def plain_array(value: Any, name: str) -> Array | np.ndarray:
 def real_array(value: Any, name: str) -> Array | np.ndarray:
     """Real numbers of any shape, left on the host if they were there."""
     array = plain_array(value, name)
-    if array.dtype.kind not in "bfiu" and not any(
-        jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)
+    kind, numbers = array.dtype.kind, (jnp.floating, jnp.integer)
+    if kind in "bfiu" or (
+        kind != "m" and any(jnp.issubdtype(array.dtype, each) for each in numbers)
     ):
-        raise TypeError(
-            f"`{name}` is a {type(value).__name__} of dtype {array.dtype}, but it "
-            "needs to hold real numbers. Mark gaps with NaN, not None."
-        )
-    return array
+        return array
+    if kind == "O" and array.ndim == 0:
+        raise TypeError(f"`{name}` is a {type(value).__name__}, but it needs an array.")
+    gaps = kind == "O" and any(entry is None for entry in array.ravel())
+    advice = " Mark gaps with NaN, not None." if gaps else _ADVICE.get(kind, "")
+    raise TypeError(
+        f"`{name}` is a {type(value).__name__} of dtype {array.dtype}, but it needs to "
+        f"hold real numbers.{advice}"
+    )

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from .arrays import on_host, real_array
 from .general import promise
 from .operator import Operator
+from .refusal import HAS_GAPS, is_traced
 
 MatrixLike = Any
 """An array, nested lists, a lineax operator, or a SciPy or BCOO sparse matrix."""
@@ -192,6 +193,24 @@ def as_vectors(value: VectorLike, name: str, dtype: DTypeLike, n: int) -> Precis
             f"any batch.{advice}"
         )
     return Precise.of(given, name, dtype, None)
+
+
+def as_data(
+    value: VectorLike,
+    name: str,
+    dtype: DTypeLike,
+    n: int,
+    advice: str,
+    keep: Any = None,
+) -> Precise:
+    """`as_vectors`. A gap in data on the host is refused before anything compiles."""
+    given = real_array(value, name)
+    data = as_vectors(given, name, dtype, n)
+    if isinstance(given, np.ndarray) and not np.isfinite(given).all():
+        refuse = not is_traced((data, keep))
+        if refuse and np.any(~np.isfinite(given) & np.asarray(keep is None or keep)):
+            raise ValueError(HAS_GAPS.format(name, advice))
+    return data
 
 
 def as_mean(

@@ -23,6 +23,7 @@ Guard = Float[Array, ""] | float
 
 PRECISION = "precision"
 
+HAS_GAPS = "`{}` holds NaN or infinity. {}"
 NOT_FINITE = "The {subject} holds NaN or infinity."
 NOT_SYMMETRIC = "The {subject} is not symmetric."
 NOT_SEMIDEFINITE = "The {subject} is indefinite, so it is not positive semidefinite."
@@ -72,8 +73,7 @@ def require(condition: ArrayLike, message: str) -> Float[Array, ""]:
 
 
 def require_finite(values: Array, name: str, advice: str = "") -> Float[Array, ""]:
-    message = f"`{name}` holds NaN or infinity. {advice}".strip()
-    return require(jnp.isfinite(values), message)
+    return require(jnp.isfinite(values), HAS_GAPS.format(name, advice).strip())
 
 
 def guard_of(values: Array, axis: int | None = None) -> Array:

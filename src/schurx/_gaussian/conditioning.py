@@ -17,9 +17,9 @@ from .._core.inputs import (
     VectorLike,
     as_array,
     as_covariance,
+    as_data,
     as_gaussian,
     as_operator,
-    as_vectors,
     common_dtype,
 )
 from .._core.inverse import Inverse, precision_factor
@@ -39,7 +39,7 @@ from .._core.variances import clip_variance, verified_variances
 from .._numerics import dense, effort, roundoff, sizes
 from .._numerics.batching import map_chunks
 from .evidence import guarded_update
-from .model import Model, for_each_data_set
+from .model import GAPS, Model, for_each_data_set
 from .posterior import Posterior
 from .precision_form import pin_and_drop
 from .update import condition, verified_evidence, verified_prior
@@ -71,7 +71,7 @@ def conditional(
     dtype = common_dtype(loc, cov, obs_values)
     mean, cov = as_gaussian(loc, cov, dtype, batch=True)
     seen, valid = as_rows(obs_idx, "obs_idx", cov.shape[0], repeats=False)
-    values = as_vectors(obs_values, "obs_values", dtype, len(seen))
+    values = as_data(obs_values, "obs_values", dtype, len(seen), GAPS["obs_values"])
     design, everything = Picker(seen, dtype), Rows(len(seen))
     model = Model(mean, cov, design, values, None, everything, valid, "obs_values")
     return _conditional(model, complement(seen))
@@ -94,7 +94,7 @@ def _conditional(model: Model, kept: Rows) -> tuple[Array, Operator]:
 
 def _given_one_data_set(model: Model, kept: Rows) -> tuple[Array, Operator]:
     """`observe` with no noise, less the variables that were seen."""
-    evidence, valid = verified_evidence(_in_order(model), "For gaps, use `impute`.")
+    evidence, valid = verified_evidence(_in_order(model))
     prior, loc = model.cov, kept.take(model.loc.value)
     if isinstance(prior, Inverse) and prior.free is None:
         valid *= verified_prior(prior, evidence)

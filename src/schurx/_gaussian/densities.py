@@ -18,9 +18,9 @@ from .._core.inputs import (
     Precise,
     VectorLike,
     as_covariance,
+    as_data,
     as_gaussian,
     as_mean,
-    as_vectors,
     batch_of,
     common_dtype,
 )
@@ -32,6 +32,8 @@ from .._core.rows import Rows
 from .._core.variances import variances_of
 from .evidence import LOG_2PI
 
+MASK_GAPS = "Leave gaps out with `mask`."
+DROP_GAPS = "Take the `marginal` of the entries that were seen."
 NEEDED = (
     "An entry has an infinite variance given the others, since it alone determines a "
     "flat direction."
@@ -64,8 +66,9 @@ def log_prob(
     """
     dtype = common_dtype(loc, cov, x)
     mean, cov = as_gaussian(loc, cov, dtype, batch=True)
-    points = as_vectors(x, "x", dtype, cov.shape[0])
-    return _log_prob(mean, cov, points, as_mask(mask, "mask", cov.shape[0]))
+    seen = as_mask(mask, "mask", cov.shape[0])
+    points = as_data(x, "x", dtype, cov.shape[0], MASK_GAPS, seen.keep)
+    return _log_prob(mean, cov, points, seen)
 
 
 @checked
@@ -75,7 +78,7 @@ def _log_prob(loc: Precise, cov: Operator, points: Precise, mask: Rows) -> Array
     count = jnp.sum(mask.flags(), dtype=cov.dtype)
     # These only name the cause of an error: they must not spoil the whole batch.
     require_finite(loc.value, "loc")
-    require_finite(residual, "x", "Leave gaps out with `mask`.")
+    require_finite(residual, "x", MASK_GAPS)
     factor, missing = _density(masked(cov, mask))
     # Each point answers for itself: a NaN in one leaves the others right.
     distance = factor.inv_quad(residual) + 0 * jnp.sum(residual, axis=0)
@@ -105,7 +108,7 @@ def leave_one_out(
     """
     dtype = common_dtype(loc, cov, y)
     mean, cov = as_gaussian(loc, cov, dtype, batch=True)
-    return _leave_one_out(mean, cov, as_vectors(y, "y", dtype, cov.shape[0]))
+    return _leave_one_out(mean, cov, as_data(y, "y", dtype, cov.shape[0], DROP_GAPS))
 
 
 @checked
@@ -113,7 +116,7 @@ def _leave_one_out(loc: Precise, cov: Operator, y: Precise) -> tuple[Array, Vect
     batch, n = batch_of(loc, y, "y"), cov.shape[0]
     residual = y.minus(loc).reshape(math.prod(batch), n).T
     require_finite(loc.value, "loc")
-    require_finite(residual, "y", "Take the `marginal` of the entries that were seen.")
+    require_finite(residual, "y", DROP_GAPS)
     factor, missing = _density(cov)
     with about("covariance"):
         valid = require(missing == 0, SINGULAR)

@@ -16,8 +16,8 @@ from .._core.inputs import (
     MatrixLike,
     Precise,
     VectorLike,
+    as_data,
     as_gaussian,
-    as_vectors,
     batch_of,
     common_dtype,
     is_operator,
@@ -33,6 +33,13 @@ from .._numerics.batching import each_and_first
 from .noise import NoiseLike, as_noise
 
 T = TypeVar("T")
+
+GAPS = {
+    "y": "Leave gaps out with `mask`. If they differ within a batch, use `jax.vmap`.",
+    "values": "A batch shares its gaps. If they differ within it, use `jax.vmap`.",
+    "obs_values": "For gaps, use `impute`.",
+}
+"""What to do about NaN, by the name that each caller gives its data."""
 
 
 class Model(NamedTuple):
@@ -89,12 +96,12 @@ def converted(
     mean, cov = as_gaussian(loc, cov, dtype, batch=True)
     design, valid = as_design(H, dtype, cov.shape[0], isinstance(cov, Flat))
     m, cov = design.shape[0], suited_to(design, cov)
-    data = as_vectors(y, name, dtype, m)
+    rows = as_mask(mask, "mask", m)
+    data = as_data(y, name, dtype, m, GAPS[name], rows.keep)
     if type(design) is Dense and not is_operator(H):
         data = _less_the_cast_of(real_array(H, "H"), real_array(loc, "loc"), data)
     spread, zeros = (None, m) if noise is None else as_noise(noise, dtype, m)
     spread = None if zeros == m else spread
-    rows = as_mask(mask, "mask", m)
     return Model(mean, cov, design, data, spread, rows, valid, name, zeros > 0)
 
 

@@ -18,8 +18,8 @@ from .._core.inputs import (
     Precise,
     VectorLike,
     as_covariance,
+    as_data,
     as_operator,
-    as_vectors,
     common_dtype,
 )
 from .._core.low_rank import LowRankUpdate
@@ -46,6 +46,8 @@ from .schur import SchurComplement
 AS_A_TREND = (
     "`K_ab` cannot hold the flat directions of `K_bb`. Give them as `trend=(F_a, F_b)`."
 )
+
+GAPS = "Leave the gaps out of it, and of the blocks."
 
 
 def predict(
@@ -89,7 +91,7 @@ def predict(
         if (k := new.columns.shape[1]) != (other := regressors[1].columns.shape[1]):
             raise ValueError(f"`trend[0]` has {k} columns, but `trend[1]` has {other}.")
     cross = as_operator(K_ab, "K_ab", dtype, (a, b))
-    data = as_vectors(residual, "residual", dtype, b)
+    data = as_data(residual, "residual", dtype, b, GAPS)
     return _predict(top, cross, bottom, regressors, data)
 
 
@@ -104,7 +106,7 @@ def _predict(
     *batch, b = residual.value.shape
     data = residual.value if residual.rest is None else residual.value + residual.rest
     data = data.reshape(math.prod(batch), b).T
-    require_finite(data, "residual", "Leave the gaps out of it, and of the blocks.")
+    require_finite(data, "residual", GAPS)
     if is_diagnosing():
         general.require_finite_leaves(cross)
     valid: Guard = 1.0

@@ -41,7 +41,7 @@ from .._core.variances import verified_variances
 from .._numerics import sizes
 from .covariance_form import read_cov
 from .evidence import Evidence, Update, guarded_update, pooled
-from .model import Model, converted, for_each_data_set
+from .model import GAPS, Model, converted, for_each_data_set
 from .noise import NoiseLike, verified_noise
 from .padding import padded
 from .posterior import update_in_covariance_form
@@ -49,8 +49,6 @@ from .precision_form import update_in_precision_form
 from .tall import compressed
 
 T = TypeVar("T")
-
-GAPS = "Leave gaps out with `mask`. If they differ within a batch, use `jax.vmap`."
 
 
 def observe(
@@ -136,7 +134,7 @@ def impute(
 # 1. Verify
 
 
-def verified_evidence(model: Model, advice: str) -> tuple[Evidence, Guard]:
+def verified_evidence(model: Model) -> tuple[Evidence, Guard]:
     """The evidence about `x − loc`, with nothing in the rows that were not seen."""
     design = formed_if_short(model.design, model.cov)
     noise = model.noise
@@ -145,7 +143,7 @@ def verified_evidence(model: Model, advice: str) -> tuple[Evidence, Guard]:
         design = jax.tree.map(mask.take, as_entries(design))
     data = model.data.map(mask.take)
     expected = model.loc.map(lambda loc: mask.take(times(design, loc)))
-    valid = model.valid * require_finite(data.value, model.name, advice)
+    valid = model.valid * require_finite(data.value, model.name, GAPS[model.name])
     located = require_finite(model.loc.value, "loc")
     valid *= located * require_finite(expected.value, "H")
     residual, size = data.minus(expected), jnp.abs(data.value) + jnp.abs(expected.value)
@@ -236,7 +234,7 @@ def closed_form(prior: Operator, evidence: Evidence) -> Update | None:
 
 
 def _conditioned(model: Model) -> Update:
-    evidence, valid = verified_evidence(model, GAPS)
+    evidence, valid = verified_evidence(model)
     return guarded_update(condition(model.cov, evidence), valid)
 
 

@@ -25,7 +25,8 @@ from .tiles import Kernel, kernel_matrix, kernel_product, symmetric_kernel_produ
 
 MOVED = (
     "Casting `{}` to float32 moves its points far enough to change the kernel, as it "
-    "can with timestamps. Subtract an origin first, or set `jax_enable_x64`."
+    "can with timestamps or a length scale in the wrong units. Subtract an origin if "
+    "there is one, or set `jax_enable_x64`."
 )
 
 

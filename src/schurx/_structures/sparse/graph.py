@@ -4,6 +4,7 @@ import operator
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from ..._core.inputs import VectorLike, as_array, common_dtype, expect_shape, real_array
 from ..._core.refusal import is_traced
@@ -61,6 +62,11 @@ def _one_each(value: VectorLike, name: str, count: int, dtype: np.dtype) -> jnp.
 def _as_edges(edges: VectorLike, n: int | None) -> tuple[Indices, int]:
     if is_traced(edges):
         raise TypeError(TRACED_PATTERN.format("edges"))
+    if scipy.sparse.issparse(edges):
+        raise TypeError(
+            "`edges` is a sparse matrix, but it needs (m, 2): one edge a row. With "
+            "`A = scipy.sparse.triu(edges)`, pass `np.c_[A.row, A.col]` and `A.data`."
+        )
     pairs = np.asarray(real_array(edges, "edges"))
     pairs = pairs.reshape(0, 2) if pairs.shape == (0,) else pairs
     if pairs.ndim != 2 or pairs.shape[1] != 2:

@@ -15,7 +15,7 @@ from ..._core.refusal import guard_of, require
 from ..._gaussian.evidence import pooled
 from ..._gaussian.model import Model, converted, for_each_data_set
 from ..._gaussian.noise import NoiseLike
-from ..._gaussian.update import GAPS, verified_evidence
+from ..._gaussian.update import verified_evidence
 from ..._numerics import dense, roundoff, sizes
 from ..._numerics.dense import matmul
 from ..._numerics.long_scan import long_scan
@@ -67,7 +67,7 @@ def _kalman_filter(model: Model) -> tuple[Array, Array]:
 
 
 def _filtered(model: Model) -> tuple[Array, Array]:
-    evidence, valid = verified_evidence(model, GAPS)
+    evidence, valid = verified_evidence(model)
     flat = model.cov if isinstance(model.cov, Flat) else None
     prior = model.cov if flat is None else flat.base
     assert isinstance(prior, StateSpace)

@@ -53,6 +53,7 @@ class StateSpace(Operator):
 
     Args:
         F: The transitions, `(T − 1, d, d)`, or `(d, d)` for the same at every step.
+            With one state, each of the three may be a scalar.
         Q: The covariances of w, likewise.
         P0: The covariance of `x[0]`, d × d. `flat` in it is the exact diffuse start.
         steps: T, if neither `F` nor `Q` varies.
@@ -84,6 +85,7 @@ class StateSpace(Operator):
         self, F: MatrixLike, Q: MatrixLike, P0: MatrixLike, *, steps: int | None = None
     ):
         dtype = common_dtype(F, Q, P0)
+        F, Q, P0 = map(_scalar_as_a_matrix, (F, Q, P0))
         self.P0 = _with_zeros_flat(as_covariance(P0, "P0", dtype))
         if not isinstance(steps, numbers.Integral | None):
             raise TypeError(f"`steps` is {steps!r}, but it needs a fixed integer.")
@@ -379,6 +381,11 @@ def _factor(part: Masked, need: Need) -> Factor:
     noise = blank if chain.white is None else chain.white
     readings = Readings(chain.outputs(), noise, seen_by_step(part.mask, chain.steps))
     return chain.factor_of_readings(readings, need)
+
+
+def _scalar_as_a_matrix(value: MatrixLike) -> MatrixLike:
+    scalar = isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
+    return [[value]] if scalar else value
 
 
 def _as_blocks(
