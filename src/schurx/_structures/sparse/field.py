@@ -22,7 +22,6 @@ from ..._core.refusal import (
 )
 from ..._core.restriction import masked
 from ..._core.rows import Rows
-from ..._core.zero import Zero, with_values
 from ..._gaussian.constrained import Constrained
 from ..._gaussian.precision_form import nudged
 from ..._numerics import dense, roundoff, sizes
@@ -113,8 +112,8 @@ def as_field(cov: Operator, most: int) -> Field:
 
 
 @as_field.register
-def _(cov: Diagonal | Zero, most: int) -> Field:
-    variances = _with_a_slope_at_zero(with_values(cov).diagonal())
+def _(cov: Diagonal, most: int) -> Field:
+    variances = _with_a_slope_at_zero(cov.diagonal())
     precision = 1 / jnp.where(variances == 0, 1, variances)
     return Field.of(Diagonal(precision, None, True), variances != 0)
 
