@@ -347,6 +347,9 @@ class StateSpace(Operator):
         d = self.P0.shape[0]
         return f"Kalman filter along T = {self.steps} steps of d = {d} states, O(Td³)"
 
+    def _needs_care(self, shortcuts: bool) -> bool:
+        return self.dtype == np.float32
+
     def _subtracts(self) -> bool:
         return self.given is not None
 
