@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from support import assert_close, assert_refused, dense_observe, normal, rbf, spd
+from support import PAIR, assert_close, assert_refused, dense_observe, normal, rbf, spd
 
 import schurx as sx
 
@@ -56,3 +56,17 @@ def test_an_offset_does_not_hide_noise_in_exact_data():
     noisy = smooth[index] + 0.1 * normal(100)
     for offset in (0, 400, 10_000):
         assert_refused(mean, noisy + offset, match="contradict")
+
+
+def test_integers_do_not_wrap_around_in_arithmetic():
+    T, K, large = sx.Toeplitz([2.0, 1]), PAIR, np.array([3_000_000_000, 1])
+    assert_close((T.mv(large), T @ large, large.tolist() @ T), (K @ large,) * 3, 1e-6)
+    for found, wanted in [
+        (T - np.eye(2, dtype=np.uint8), K - np.eye(2)),
+        (T - np.eye(2, dtype=bool), K - np.eye(2)),
+        (T + np.diag(large), K + np.diag(large)),
+        (large[0] * T, 3e9 * K),
+        (T / 3_000_000_000, K / 3e9),
+        (sx.Diagonal(large), np.diag(large)),
+    ]:
+        assert_close(found.as_matrix(), wanted, 1e-6)

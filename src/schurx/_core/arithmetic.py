@@ -1,15 +1,15 @@
 """Python's arithmetic on an operator, with lineax's operators or with arrays."""
 
+import numbers
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 from jaxtyping import Array
 
 from . import rules
-from .arrays import real_array
+from .arrays import float_array
 from .module import Module
 
 if TYPE_CHECKING:
@@ -29,6 +29,16 @@ class Arithmetic(Module, lx.AbstractLinearOperator):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("An operator is lazy. Call `.as_matrix()` for its entries.")
 
+    def _operand(self, other: Any) -> Array:
+        return float_array(other, "other", self.out_structure().dtype)
+
+    def _scalar(self, scalar: Any) -> Any:
+        """lineax judges the rest, and would wrap a large integer."""
+        whole = isinstance(scalar, numbers.Integral) or (
+            isinstance(scalar, np.ndarray) and scalar.dtype.kind in "iu"
+        )
+        return self._operand(scalar) if whole else scalar
+
     def __add__(self, other: Any) -> "Operator":
         lazy, shape = isinstance(other, lx.AbstractLinearOperator), _shape_of(self)
         if (theirs := _shape_of(other) if lazy else np.shape(other)) != shape:
@@ -39,13 +49,13 @@ class Arithmetic(Module, lx.AbstractLinearOperator):
             )
         if lazy:
             return rules.conversions(super().__add__(other), None)
-        return rules.sums(self, jnp.asarray(real_array(other, "other")))
+        return rules.sums(self, self._operand(other))
 
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> "Operator":
         lazy = isinstance(other, lx.AbstractLinearOperator)
-        return self + -(other if lazy else jnp.asarray(real_array(other, "other")))
+        return self + -(other if lazy else self._operand(other))
 
     def __rsub__(self, other: Any) -> "Operator":
         return -self + other
@@ -54,18 +64,18 @@ class Arithmetic(Module, lx.AbstractLinearOperator):
         return self * -1
 
     def __mul__(self, scalar: Any) -> "Operator":
-        return rules.conversions(super().__mul__(scalar), None)
+        return rules.conversions(super().__mul__(self._scalar(scalar)), None)
 
     def __truediv__(self, scalar: Any) -> "Operator":
-        return rules.conversions(super().__truediv__(scalar), None)
+        return rules.conversions(super().__truediv__(self._scalar(scalar)), None)
 
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, lx.AbstractLinearOperator):
             return rules.conversions(super().__matmul__(other), None)
-        columns = jnp.asarray(real_array(other, "other"))
+        columns = self._operand(other)
         return (
             jax.vmap(self.mv, 1, 1)(columns) if columns.ndim == 2 else self.mv(columns)
         )
 
     def __rmatmul__(self, other: Any) -> Array:
-        return (self.T @ jnp.asarray(real_array(other, "other")).T).T
+        return (self.T @ self._operand(other).T).T

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from .refusal import is_traced
@@ -60,3 +61,10 @@ def real_array(value: Any, name: str) -> Array | np.ndarray:
         f"`{name}` is a {type(value).__name__} of dtype {array.dtype}, but it needs to "
         f"hold real numbers.{advice}"
     )
+
+
+def float_array(value: Any, name: str, dtype: DTypeLike) -> Array:
+    """Floats as they are, and integers as `dtype`: JAX would wrap those past 2³¹."""
+    array = real_array(value, name)
+    floating = jnp.issubdtype(array.dtype, jnp.floating)
+    return jnp.asarray(array if floating else array.astype(dtype))

@@ -11,7 +11,7 @@ from .._numerics.roundoff import epsilon, safe_sqrt, units_of
 from .._numerics.white import white_noise
 from . import rules
 from .algebra import scale
-from .arrays import real_array
+from .arrays import float_array
 from .factor import Columns, Need, RegularisedFactor, Scalar, Vector
 from .general import verdict
 from .operator import Operator
@@ -43,8 +43,7 @@ class Diagonal(Operator):
 
     def __init__(self, values: Array, size: int | None = None, declared: bool = False):
         if not (isinstance(values, jax.Array) and values.dtype.kind == "f"):
-            values = jnp.asarray(real_array(values, "values"))
-            values = values.astype(jnp.result_type(values, 0.0))
+            values = float_array(values, "values", jnp.result_type(float))
         self.values = values
         if values.ndim > 1 or (size is None and values.ndim == 0):
             raise ValueError(

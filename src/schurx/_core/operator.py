@@ -17,7 +17,7 @@ from .._numerics import sizes
 from .._numerics.batching import CHUNK_ENTRIES, map_chunks, proven_or
 from . import general
 from .arithmetic import Arithmetic
-from .arrays import real_array
+from .arrays import float_array
 from .checked import checked
 from .factor import Columns, Factor, Need, Scalar, Vector
 from .linear_map import as_linear_map, checked_product
@@ -330,7 +330,7 @@ class Operator(Arithmetic):
     def mv(self, vector: Vector) -> Float[Array, " m"]:
         """The product with a vector."""
         self.refuse_batch("This")
-        vector = jnp.asarray(real_array(vector, "vector"))
+        vector = float_array(vector, "vector", self.dtype)
         if vector.shape != self.shape[1:]:
             raise ValueError(
                 f"`vector` has shape {vector.shape}, but an operator of shape "
