@@ -293,3 +293,14 @@ def test_a_density_and_its_gradient_factorise_once():
     program = jax.make_jaxpr(jax.value_and_grad(density))(1.0).jaxpr
     names = [equation.params.get("name") for equation in equations(program)]
     assert names.count("eliminate") == 1
+
+
+def test_a_stored_factor_holds_little_else_and_still_shows_a_change():
+    matrix = graphs.laplacian(*graphs.grid(45, 45), 1.0, 0.5)
+    leaves, tree = jax.tree.flatten(sx.factorize(matrix))
+    *others, store = np.argsort([leaf.size for leaf in leaves])
+    assert sum(leaves[i].size for i in others) < leaves[store].size
+    b, solve = normal(45**2), jax.jit(sx.solve)
+    assert_close(matrix @ solve(tree.unflatten(leaves), b), b)
+    leaves[store] = leaves[store].at[leaves[store].size // 2].add(1e-6)
+    assert np.isnan(solve(tree.unflatten(leaves), b)).all()

@@ -56,10 +56,19 @@ def _in_own_units(array: Array) -> list[tuple[Array, Array]]:
     return [(scale, 256 * scale), _by_rows(array, scale)]
 
 
+def _in_runs(array: Array) -> list[tuple[Array, Array]]:
+    """A sparse factor is one long vector, which a sum for each entry would triple."""
+    if len(array) < 2**16 or len(array) % 256:
+        return _in_own_units(array)
+    runs = array.reshape(-1, 256)
+    return [(runs.sum(axis=1), 256 * jnp.abs(runs).sum(axis=1))]
+
+
 def _checksums(source: Any, factor: Factor, dtype: jnp.dtype) -> list[Array]:
     """The sums, and by how many roundings each may be off."""
-    arrays = _arrays(source, dtype) + _arrays(factor, dtype)
-    pairs = [pair for array in arrays for pair in _in_own_units(array)]
+    pairs = [pair for x in _arrays(source, dtype) for pair in _in_own_units(x)]
+    for x in _arrays(factor, dtype):
+        pairs += _in_runs(x) if x.ndim == 1 else _in_own_units(x)
     return [jnp.hstack(list(map(jnp.ravel, row))) for row in zip(*pairs, strict=True)]
 
 

@@ -213,7 +213,7 @@ class _Layout:
             return first + starts(sizes[self.order])[back], int(first + sizes.sum())
 
         self.first_slot, self.slots = laid_out(side, side.max())
-        self.first_pivot, end = laid_out(side**2, side.max() * (side.max() + 1))
+        self.first_pivot, end = laid_out(side**2, 2 * side.max() ** 2)
         self.first_tile, self.entries = laid_out(self.tiles * side**2, end)
         self.slot = self.first_slot[self.owner] + self.place
 
