@@ -257,8 +257,9 @@ SINGULAR = np.ones((2, 2))
             1,
         ),
         (lambda w: sx.BlockDiag(cut(CUTS), w[0] * eye(2)), blocks(PATHS, eye(2)), 0),
+        (lambda w: cut(CUTS), PATHS, 1e-18),
     ],
-    ids=["a traced cut", "a singular block", "an exact reading"],
+    ids=["a traced cut", "a singular block", "an exact reading", "a very tight one"],
 )
 def test_what_has_no_precision_takes_the_covariance_form(prior, dense, least):
     H, y, noise = design(300, len(dense)), normal(300), np.r_[least, np.ones(299)]

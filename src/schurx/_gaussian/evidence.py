@@ -94,6 +94,8 @@ class Evidence(Module):
     """Whether repeats have been pooled."""
     some_exact: bool = eqx.field(static=True, default=False)
     """Whether some noise is known, before tracing, to be zero."""
+    loose: bool = eqx.field(static=True, default=False)
+    """Whether to make no provision for a noise near the rounding of the prior."""
     earlier: Earlier | None = None
     """Work that need not be done again, when readings join a posterior's."""
 

@@ -164,7 +164,9 @@ def _approximate(
     centre = at - times(design, loc)
     data = weighed * (centre + slope * noise)
     mask, size = Rows(len(at), None, weighed), jnp.abs(lax.stop_gradient(data))
-    evidence = Evidence(design, data, size, Diagonal(noise, None, True), mask)
+    evidence = Evidence(
+        design, data, size, Diagonal(noise, None, True), mask, loose=True
+    )
 
     found = update(prior, evidence)
     scale = slope**2 * noise + weighed * (jnp.log(unit) - jnp.log(share) + LOG_2PI)

@@ -96,7 +96,9 @@ def find_mode(
         noise = 1 / jnp.where(seen, weights, 1)
         data = seen * (here.at - origin + here.slope * noise)
         mask, size = Rows(len(seen), None, seen), jnp.abs(data)
-        evidence = Evidence(design, data, size, Diagonal(noise, None, True), mask)
+        evidence = Evidence(
+            design, data, size, Diagonal(noise, None, True), mask, loose=True
+        )
 
         def fit(data: Readings) -> Readings:
             found = update(prior, evidence.replace(residual=data))

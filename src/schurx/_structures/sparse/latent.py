@@ -93,6 +93,11 @@ class Latent(NamedTuple):
             transform, field, precision, data, evidence.by_variable() is not None
         )
 
+    def may_fail(self) -> bool:
+        """Whether a singular block or very tight rows could defeat a valid model."""
+        tight = self.evidence.rows is None and not self.evidence.loose
+        return self.field.doubtful or tight
+
     def update(self) -> Update:
         """Its posterior holds a factor, and must not leave this call."""
         field, evidence = self.field, self.evidence
@@ -163,7 +168,7 @@ def _has_a_fallback(evidence: Evidence) -> bool:
 def _in_this_attempt(
     prior: Operator, evidence: Evidence, model: Latent | None
 ) -> Update:
-    doubtful = model and model.field.doubtful and _has_a_fallback(evidence)
+    doubtful = model and model.may_fail() and _has_a_fallback(evidence)
     if model is not None and not (doubtful and effort.reached(Effort.DENSE)):
         return model.update()
     # A structure would be compiled again for each product with it.
