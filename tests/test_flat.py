@@ -331,3 +331,17 @@ def test_raw_powers_keep_their_digits_in_float32(spelling):
         }[spelling]()
     centred = np.vander(t - 2012, 4)
     assert_close(density, very_wide(0 * noise, centred, np.eye(24), y, 0.01)[2], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("x64", "span"), [(False, 1e4), slow(False, 3e9), slow(True, 1e12)]
+)
+def test_a_column_that_spans_decades(x64, span):
+    K, F, y = np.array([[2.0, 1], [1, 2]]), np.array([[span], [1]]), np.array([1.0, 2])
+    S, contrast = K + np.eye(2), np.array([1, -span]) / np.hypot(1, span)
+    spread, value = contrast @ S @ contrast, contrast @ y
+    evidence = -0.5 * (value**2 / spread + np.log(2 * np.pi * spread * (1 + span**2)))
+    with jax.enable_x64(x64):
+        model = 0, K + sx.flat(F), None, y, 1.0
+        found = sx.observe(*model)[0], sx.log_evidence(*model)
+    assert_close(found, (y - contrast * value / spread, evidence), 1e-4)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.stats
 from numpyro.distributions import Normal
@@ -153,3 +154,16 @@ def test_numpyro_keeps_to_a_null_space_that_was_given():
     density = -0.5 * level @ level - np.log(2 * np.pi)
     assert_close(centre.log_abs_det_jacobian(x, centre(x)), density)
     assert law.support(centre(x)) and not law.support(x)
+
+
+def test_blocks_have_their_density_on_their_subspaces():
+    n, edges = graphs.grid(4)
+    field = sx.intrinsic(sx.graph_precision(edges))
+    inverse = np.linalg.pinv(graphs.laplacian(n, edges).toarray())
+    cov = sx.BlockDiag(field, [[2.0]], 3 * field)
+    matrix = scipy.linalg.block_diag(inverse, 2, 3 * inverse)
+    x = matrix @ normal(2 * n + 1)
+    expected = scipy.stats.multivariate_normal(0 * x, matrix, allow_singular=True)
+    assert_close(sx.log_prob(0, cov, x), expected.logpdf(x))
+    with pytest.raises(ValueError, match="no inverse"):
+        sx.solve(cov, x)

@@ -124,7 +124,8 @@ class Flat(Operator):
         reached = self.directions.reached()
         return require(~jnp.concatenate([x.take(reached) for x in parts]), INFINITE)
 
-    def _proper(self) -> Operator:
+    def proper(self) -> Operator:
+        """This with no flat directions, refusing if it has any."""
         return guarded(self.finite, self._unless_reached(Rows(self.shape[0])))
 
     def matmul(self, x: Columns) -> Columns:
@@ -252,7 +253,9 @@ def _transform(transform: Operator, cov: Flat) -> Operator:
 @rules.divergences.register(Flat, Operator, priority=200)
 @rules.divergences.register(Operator, Flat, priority=200)
 def _divergence(p: Operator, q: Operator) -> Scalar:
-    return rules.divergences(p._proper(), q._proper())
+    return rules.divergences(
+        *(x.proper() if isinstance(x, Flat) else x for x in (p, q))
+    )
 
 
 @functools.singledispatch

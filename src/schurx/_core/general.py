@@ -45,7 +45,8 @@ Truth = Bool[Array, ""]
 
 ON_A_SUBSPACE = (
     "An `intrinsic` covariance is singular, so it has no inverse and no stored factor. "
-    "Its `log_prob`, `entropy` and `logdet` are taken on its subspace."
+    "Alone or as a block, its `log_prob`, `entropy` and `logdet` are taken on its "
+    "subspace."
 )
 
 

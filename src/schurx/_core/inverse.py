@@ -18,6 +18,7 @@ from .general import (
     factor_of,
     flattened,
     promise,
+    root_of_gain,
     turns_dense,
     verdict,
     verified,
@@ -52,6 +53,11 @@ def off_zero(values: Array, scale: Array | float) -> Array:
     """Variances that can be divided by: 0 becomes a negligible share of `scale`."""
     share = roundoff.nudge(values) + roundoff.arithmetic_epsilon(values.dtype) ** 2
     return values + lax.stop_gradient(jnp.where(values == 0, share * scale, 0))
+
+
+def divisible_gain(gain: Scalar) -> Scalar:
+    """The multiple of a covariance, as what divides its precision."""
+    return require(gain >= 0, NOT_SEMIDEFINITE) * off_zero(gain, 1.0)
 
 
 def softness(precision: Operator) -> Vector:
@@ -128,7 +134,7 @@ class Inverse(Operator):
         """The same covariance, with a gain of zero as a negligible one."""
         if self.gain is None:
             return self
-        gain = require(self.gain >= 0, NOT_SEMIDEFINITE) * off_zero(self.gain, 1.0)
+        gain = divisible_gain(self.gain)
         precision = scale(self.precision, 1 / gain).promised()
         return self.replace(precision=precision, gain=None)
 
@@ -192,9 +198,7 @@ class Inverse(Operator):
         if draws is None:
             draws = factor.solve(precision.draw(key, count))
         if self.gain is not None:
-            draws *= require(self.gain >= 0, NOT_SEMIDEFINITE) * roundoff.safe_sqrt(
-                self.gain
-            )
+            draws *= root_of_gain(self.gain)
         return self.unpinned(draws)
 
     def plan(self) -> str:

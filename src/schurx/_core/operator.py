@@ -211,10 +211,6 @@ class Operator(Arithmetic):
         """A posterior that these concrete readings join at no change of its shapes."""
         return None
 
-    def _proper(self) -> "Operator":
-        """This with no flat directions, refusing if it has any."""
-        return self
-
     def _factors_densely(self) -> bool:
         """Whether it has no factor but the default."""
         return type(self).factor is Operator.factor

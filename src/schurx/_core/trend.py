@@ -172,16 +172,16 @@ class Trend(NamedTuple):
     def fitted(self, solved: Columns) -> "Fit":
         """Given `S⁻¹ read`."""
         live, gram = self.live, matmul(self.read.T, solved)
-        factor, null = _gram_factor(gram, live), None
+        factor = _gram_factor(gram, live)
         terms = lax.stop_gradient(jnp.sum(jnp.abs(self.read * solved), axis=0))
         least = 1024 * roundoff.arithmetic_epsilon(gram.dtype) * terms
         factor = spoiled(factor, require(~(dense.diagonal(gram) < least), SWAMPED))
         coupling = factor.solve(live[:, None] * ~live * gram)
-        fit = Fit(self, factor, coupling, null)
-        if effort.is_careful():  # Before that, only a column of zeros is undetermined.
-            axes = fit.unknown(self.graded(jnp.eye(len(live), dtype=gram.dtype)))
-            null = Orthonormal.of(axes, Grading.of_some(axes, ~live))
-        return fit._replace(null=null)
+        fit = Fit(self, factor, coupling, None)
+        if not effort.is_careful():  # Then only a column of zeros is undetermined.
+            return fit
+        axes = fit.unknown(self.graded(jnp.eye(len(live), dtype=gram.dtype)))
+        return fit._replace(null=Orthonormal.of(axes, Grading.of_some(axes, ~live)))
 
 
 def _unless_close(first: Grading, values: Columns) -> Guard:

@@ -21,12 +21,11 @@ from .._core.diagonal import Diagonal
 from .._core.directions import Directions
 from .._core.factor import Columns, Factor, Need, Scalar, Vector, frozen, without_jitter
 from .._core.flat import as_directions
-from .._core.general import factor_of, verdict, verified
+from .._core.general import factor_of, root_of_gain, verdict, verified
 from .._core.inputs import MatrixLike, as_covariance, common_dtype
-from .._core.inverse import PINNED, Inverse, off_zero
+from .._core.inverse import PINNED, Inverse, divisible_gain
 from .._core.operator import Operator
 from .._core.refusal import (
-    NOT_SEMIDEFINITE,
     PRECISION,
     Guard,
     about,
@@ -167,7 +166,7 @@ class Constrained(Operator):
 
     def without_gain(self) -> "Constrained":
         """The same covariance, with a gain of zero as a negligible one."""
-        gain = require(self.gain >= 0, NOT_SEMIDEFINITE) * off_zero(self.gain, 1.0)
+        gain = divisible_gain(self.gain)
         return self.replace(
             field=scale(self.field, gain).promised(),
             stiffness=self.stiffness / gain,
@@ -204,8 +203,7 @@ class Constrained(Operator):
             parts.removed, parts.constraint.whiten(matmul(self.basis.T, draws))
         )
         draws += matmul(parts.added, parts.slack.white(own_key, count))
-        valid = require(self.gain >= 0, NOT_SEMIDEFINITE)
-        return valid * roundoff.safe_sqrt(self.gain) * draws
+        return root_of_gain(self.gain) * draws
 
     def scaled(self, scalar: Scalar) -> Operator:
         return self.replace(gain=scalar * self.gain)

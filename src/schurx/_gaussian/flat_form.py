@@ -83,6 +83,11 @@ def estimate(
     start, count = trend.rough_fit(data), data.shape[1]
     rest, graded = data - matmul(trend.read, start), trend.graded(directions.values)
     before, after = (jnp.max(jnp.abs(x), axis=0, initial=0) for x in (data, rest))
+    valid = unless_cancelled(after, before)
+    # Where a column spans decades, a fit that weighs its rows alike adds to the data.
+    worse = after > 32 * before
+    valid *= unless_cancelled(before, 32 * after, refinable=True)
+    start, rest = jnp.where(worse, 0, start), jnp.where(worse, data, rest)
     shifts, weights = respond(jnp.hstack([rest, trend.read]))
     solved, moved = weights[:, count:], graded - shifts[:, count:]
     fit = trend.fitted(solved)
@@ -90,7 +95,7 @@ def estimate(
     spread, step = fit.known(fit.shortest(moved, flat)), matmul(dual.T, rest)
     fitted = matmul(fit.shortest(graded, flat), start) + matmul(spread, step)
     return Estimate(
-        unless_cancelled(after, before) * (shifts[:, :count] + fitted),
+        valid * (shifts[:, :count] + fitted),
         spread,
         flat,
         rest,

@@ -21,7 +21,7 @@ from .._core.diagonal import Diagonal
 from .._core.factor import Scalar, Vector, frozen
 from .._core.flat import Flat
 from .._core.foreign import formed_if_short
-from .._core.general import extent
+from .._core.general import extent, times
 from .._core.inputs import MatrixLike, VectorLike, as_gaussian, as_mean, common_dtype
 from .._core.operator import Operator
 from .._core.refusal import Guard, guard_of, is_traced, require, require_finite
@@ -32,7 +32,7 @@ from .._numerics.promotion import custom_jvp
 from .evidence import LOG_2PI, Evidence, Readings
 from .laplace_excess import Excess, is_urgent
 from .laplace_likelihood import Expansion, Likelihood
-from .laplace_search import NO_MODE, find_mode, times
+from .laplace_search import NO_MODE, find_mode
 from .laplace_widening import widened
 from .model import as_design
 from .update import update, verified_prior
@@ -202,14 +202,11 @@ def _at_the_mode(at: Readings, problem: _Problem, room: int) -> _Approximation:
     There a Newton step is level in its starting point. So the mode moves as the step's
     end does, and one factorisation serves that derivative and the results' own.
     """
-    arrays, rest = eqx.partition(problem, eqx.is_array)
-    leaves, structure = jax.tree.flatten(arrays)
+    leaves, with_leaves = arguments.arrays_of(problem)
 
     def approximate(at: Readings, leaves: Arrays) -> tuple[_Approximation, Any]:
-        problem = eqx.combine(jax.tree.unflatten(structure, leaves), rest)
-        found, others = eqx.partition(
-            _approximate(at, problem, room, False), eqx.is_array
-        )
+        result = _approximate(at, with_leaves(leaves), room, False)
+        found, others = eqx.partition(result, eqx.is_array)
         return found, eqxi.Static(others)
 
     def linearised(primals: tuple, tangents: Arrays) -> tuple:

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool
 
 from .._core.diagonal import Diagonal
 from .._core.factor import Scalar
+from .._core.general import times
 from .._core.operator import Operator
 from .._core.refusal import Guard, guard_of, require
 from .._core.rows import Rows
@@ -63,10 +64,6 @@ class _State(NamedTuple):
     """The squared length of the last Newton step, in posterior deviations."""
     converged: Flag
     steps: Array
-
-
-def times(design: Operator, x: Array) -> Array:
-    return design.matmul(x[:, None])[:, 0]
 
 
 def find_mode(

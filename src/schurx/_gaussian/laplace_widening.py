@@ -18,7 +18,7 @@ from .._core.algebra import guarded
 from .._core.dense_factor import CholeskyFactor
 from .._core.factor import Columns, Factor, Need, Scalar, Vector
 from .._core.flat import Flat, moved_out
-from .._core.general import factor_of, verified
+from .._core.general import factor_of, times, verified
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator, Wrapper
 from .._core.refusal import (
@@ -43,7 +43,6 @@ from .laplace_excess import (
     in_its_entries,
     is_urgent,
 )
-from .laplace_search import times
 from .update import update
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from .._core.algebra import Sum, add, guarded
 from .._core.dense import Dense, is_dense
 from .._core.diagonal import Diagonal
 from .._core.factor import Factor, Need, Scalar, Vector, frozen
-from .._core.general import densified, factor_of, holding
+from .._core.general import densified, factor_of, holding, times
 from .._core.inverse import (
     PINNED,
     Inverse,
@@ -22,12 +22,12 @@ from .._core.inverse import (
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
 from .._core.products import Congruence, congruence
-from .._core.refusal import about, require
+from .._core.refusal import about, as_guard, require
 from .._core.restriction import Masked, masked, principal, submatrix
 from .._core.rows import Rows
 from .._numerics import dense, lu, roundoff, sizes
 from .._numerics.regularise import exceeds
-from .._numerics.roundoff import epsilon, positive_or_one
+from .._numerics.roundoff import agreement, epsilon, positive_or_one
 from .evidence import CONTRADICTION, LOG_2PI, Evidence, Readings, Update
 
 UNRESOLVED = (
@@ -108,7 +108,7 @@ def precision_log_evidence(
     prior: Inverse, updated: Factor, shift: Vector, data_terms: Scalar
 ) -> Scalar:
     """`data_terms` is −2 log p(y | x) at the posterior mean."""
-    energy = jnp.sum(shift * prior.precision.matmul(shift[:, None])[:, 0])
+    energy = jnp.sum(shift * times(prior.precision, shift))
     proper, flat = _without_flat_variables(prior)
     volume = updated.logdet() - precision_factor(proper).logdet() - flat * LOG_2PI
     return -0.5 * (data_terms + energy + volume)
@@ -190,14 +190,12 @@ def read_variables(
     safe = jnp.where(noisy, variance, 1)
     # Solving for the step from each tight reading keeps the digits of its misfit.
     start = (was_free & seen & (variance < soft)) * value
-    force = (
-        noisy * (value - start) / safe - prior.precision.matmul(start[:, None])[:, 0]
-    )
+    force = noisy * (value - start) / safe - times(prior.precision, start)
     step = cov.unpinned(factor.solve(cov.unpinned(force)[:, None])[:, 0])
     movable = was_free if given.gain is None else was_free & (given.gain != 0)
 
     def posterior() -> tuple[Vector, Operator]:
-        agrees = jnp.abs(value) <= 64 * epsilon(value.dtype) * data.size
+        agrees = jnp.abs(value) <= agreement(data.size)
         valid = require(agrees | movable | ~exact, CONTRADICTION)
         kept = _holding(cov, proper, factor) if keep_factor else cov
         return valid * (start + step), guarded(kept, valid)
@@ -218,9 +216,9 @@ def pin_and_drop(given: Inverse, data: Evidence, kept: Rows) -> tuple[Vector, Op
     cov = Inverse(principal(prior.precision, kept), None, None, True)
     pull = submatrix(prior.precision, kept, data.rows).matmul(data.residual[:, None])
     if gain is not None:
-        agrees = jnp.abs(data.residual) <= 64 * epsilon(gain.dtype) * data.size
+        agrees = jnp.abs(data.residual) <= agreement(data.size)
         gain *= require(agrees | (given.gain != 0), CONTRADICTION)
-        pull *= 0 * gain + 1
+        pull *= as_guard(gain)
     return -cov.matmul(pull)[:, 0], cov.replace(gain=gain)
 
 
@@ -274,7 +272,7 @@ def _row_softness(design: Operator, soft: Vector) -> Readings:
     """`Σⱼ Hᵢⱼ² softⱼ`: how far each row could move with the other variables held."""
     squares = design._entrywise(jnp.square)
     if squares is not None:
-        return lax.stop_gradient(squares.matmul(soft[:, None])[:, 0])
+        return lax.stop_gradient(times(squares, soft))
     return lax.stop_gradient(congruence(design, Diagonal(soft)).diagonal())
 
 

@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from .arguments import batch_first
 from .batching import in_turn
 from .deferred import lower_plainly
 from .promotion import usual_promotion
@@ -96,7 +97,7 @@ def _transpose(
 
 def _batch(operands: Sequence[Array], axes: Sequence, **options: Any) -> tuple:
     bind = functools.partial(_form_p.bind, **options)
-    batched = [axis is not None for axis in axes]
+    stacks, batched = batch_first(operands, axes)
     *shared, last = operands
     if (
         not any(batched[:-1])
@@ -105,8 +106,6 @@ def _batch(operands: Sequence[Array], axes: Sequence, **options: Any) -> tuple:
     ):
         stack = jnp.moveaxis(last, axes[-1], 1)
         return bind(*shared, lax.collapse(stack, 1)).reshape(stack.shape), 1
-    pairs = zip(operands, axes, strict=True)
-    stacks = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
     return in_turn(bind, batched, *stacks), 0
 
 

@@ -30,7 +30,7 @@ from .grid.operator import MostlyRead, Uneven
 from .kronecker import Kronecker
 from .kronecker.sums import Separable
 from .sparse.field import Field, as_field, from_precision, with_few_constraints
-from .sparse.flatten import flattened
+from .sparse.flatten import as_one_matrix
 from .sparse.latent import as_mapped, latent_update
 from .sparse.operator import Entries, Sparse, as_sparse, assembled, at_most
 from .sparse.pattern import kronecker
@@ -93,7 +93,9 @@ def _inverse_pairs(cov: Inverse, pairs: Pairs) -> Vector | None:
     if sizes.is_small_graph(len(pairs[0])):
         return None
     matrix = (
-        flattened(part) if graph or isinstance(part, BlockDiag | BlockTriDiag) else None
+        as_one_matrix(part)
+        if graph or isinstance(part, BlockDiag | BlockTriDiag)
+        else None
     )
     return matrix and inverse_pairs(Inverse(matrix, None, None, cov.declared), pairs)
 
@@ -248,7 +250,9 @@ def _suits_a_graph(grid: Operator, even: bool, mask: Rows | None = None) -> bool
 
 @rules.flattenings.register(Separable | MostlyRead | Uneven)
 def _flatten_a_grid(grid: Operator, _: None) -> Operator | None:
-    return flattened(grid) if _suits_a_graph(grid, type(grid) is not Uneven) else None
+    return (
+        as_one_matrix(grid) if _suits_a_graph(grid, type(grid) is not Uneven) else None
+    )
 
 
 @rules.flattenings.register(Masked)
@@ -258,7 +262,7 @@ def _flatten_a_grid_with_gaps(part: Masked, _: None) -> Operator | None:
     if few or not isinstance(grid, Grid | Uneven):
         return None
     suits = _suits_a_graph(grid, isinstance(grid, Grid), part.mask)
-    return flattened(part) if suits else None
+    return as_one_matrix(part) if suits else None
 
 
 @rules.updates.register(Kronecker, priority=11)

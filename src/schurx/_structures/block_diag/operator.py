@@ -181,11 +181,15 @@ class BlockDiag(Operator):
             return None
         return self.mapped(masked, split_mask(mask, self.rows))
 
+    @property
+    def _on_a_subspace(self) -> bool:  # type: ignore[override]
+        return self.square_blocks and any(x._on_a_subspace for x in self.batches)
+
     def factor(self, need: Need) -> Factor:
         if not self.square_blocks:
             return super().factor(need)
         return BlockFactor(
-            each(lambda B: general.factor_of(B, need), self.batches),
+            each(lambda B: general.factor_of(B, need, subspace=True), self.batches),
             self.rows,
             self.dtype,
         )
@@ -245,6 +249,13 @@ class BlockFactor(Factor):
         return drawn(
             lambda F, k: F.draw_inverse(k, count), self.batches, key, self.layout
         )
+
+    def nullity(self) -> Scalar | None:
+        counts = [x for x in self._each(lambda F: F.nullity()) if x is not None]
+        return summed(counts) if counts else None
+
+    def null_part(self, x: Columns) -> Columns:
+        return self.layout.join(self._each(lambda F, b: F.null_part(b), x))
 
     def added_jitter(self) -> Vector:
         def jitter(factor: Factor) -> Vector:

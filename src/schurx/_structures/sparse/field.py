@@ -13,10 +13,9 @@ from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Columns, Need, Vector
 from ..._core.general import densified, factor_of
-from ..._core.inverse import Inverse, off_zero
+from ..._core.inverse import Inverse, divisible_gain
 from ..._core.operator import Operator
 from ..._core.refusal import (
-    NOT_SEMIDEFINITE,
     about,
     require,
 )
@@ -121,7 +120,7 @@ def _(cov: Diagonal, most: int) -> Field:
 @as_field.register
 def _(cov: Scaled, most: int) -> Field:
     field = as_field(cov.parent, most)
-    gain = require(cov.scalar >= 0, NOT_SEMIDEFINITE) * off_zero(cov.scalar, 1.0)
+    gain = divisible_gain(cov.scalar)
     if field.absent is not None:
         raise NotSparse("A multiple of a flat variable is not scaled.")
     held = masked(scale(field.held, 1 / gain), Rows(cov.shape[0], None, field.free))

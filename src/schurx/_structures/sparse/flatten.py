@@ -47,7 +47,7 @@ def as_a_map(operator: Operator) -> Sparse | None:
     return None if dense else if_sparse(lambda: as_sparse(operator, most))
 
 
-def flattened(operator: Operator) -> Sparse | None:
+def as_one_matrix(operator: Operator) -> Sparse | None:
     """The operator as one sparse matrix, if it is worth factorising as that."""
     n = operator.shape[0]
     if sizes.is_small_graph(n):
@@ -60,8 +60,8 @@ def _in_place_of_a_dense_factor(operator: Operator, _: None) -> Operator | None:
     if isinstance(operator, Masked):
         has_a_method = operator.solver is not None
     else:
-        has_a_method = type(operator).factor is not Operator.factor
-    matrix = None if has_a_method else flattened(operator)
+        has_a_method = not operator._factors_densely()
+    matrix = None if has_a_method else as_one_matrix(operator)
     if matrix is None or (operator._keeps_digits() and general.turns_dense(operator)):
         return None
     return matrix
@@ -104,7 +104,7 @@ def _(operator: Sum, most: int) -> Sparse:
     return as_sparse(add(*terms), most)
 
 
-def times(left: Sparse, right: Sparse, most: int) -> Sparse:
+def sparse_product(left: Sparse, right: Sparse, most: int) -> Sparse:
     # Many terms fall on each entry.
     at_most(count_terms(left.pattern, right.pattern), min(16 * most, MOST_TERMS))
     product = as_sparse(multiply(left, right), most)
@@ -114,13 +114,17 @@ def times(left: Sparse, right: Sparse, most: int) -> Sparse:
 
 @as_sparse.register
 def _(operator: Product, most: int) -> Sparse:
-    return times(as_sparse(operator.left, most), as_sparse(operator.right, most), most)
+    return sparse_product(
+        as_sparse(operator.left, most), as_sparse(operator.right, most), most
+    )
 
 
 @as_sparse.register
 def _(operator: Congruence, most: int) -> Sparse:
     cov, transform = as_sparse(operator.cov, most), as_sparse(operator.transform, most)
-    result = times(times(transform, cov, most), transform.transpose(), most)
+    result = sparse_product(
+        sparse_product(transform, cov, most), transform.transpose(), most
+    )
     return Sparse(result, mirrored=operator.symmetric)
 
 
@@ -163,5 +167,7 @@ def _(operator: Submatrix, most: int) -> Sparse:
     down, across = (
         selection(rows, operator.dtype) for rows in (operator.rows, operator.columns)
     )
-    part = times(down, as_sparse(operator.parent, most), most)
-    return Sparse(times(part, across.transpose(), most), mirrored=operator.symmetric)
+    part = sparse_product(down, as_sparse(operator.parent, most), most)
+    return Sparse(
+        sparse_product(part, across.transpose(), most), mirrored=operator.symmetric
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from ..._core import rules
+from ..._core import general, rules
 from ..._core.algebra import Sum
 from ..._core.dense import Dense
 from ..._core.diagonal import Diagonal
@@ -41,7 +41,7 @@ from ..._numerics import effort, roundoff, sizes
 from ..._numerics.effort import Effort
 from ..._numerics.regularise import exceeds
 from .field import Field, as_field
-from .flatten import if_sparse, times, worthwhile
+from .flatten import if_sparse, sparse_product, worthwhile
 from .operator import NotSparse, Sparse, as_sparse
 
 
@@ -87,7 +87,7 @@ class Latent(NamedTuple):
             if data.noise is None or isinstance(data.noise, Dense):
                 raise NotSparse("The data have no sparse precision.")
             design = as_sparse(data.design, most)
-            design = times(design, transform, most) if transform else design
+            design = sparse_product(design, transform, most) if transform else design
             data = data.replace(design=design)
         return cls(
             transform, field, precision, data, evidence.by_variable() is not None
@@ -116,7 +116,7 @@ class Latent(NamedTuple):
             shift, cov = inner.posterior()
             if self.transform is None:
                 return shift, cov
-            moved = self.transform.matmul(shift[:, None])[:, 0]
+            moved = general.times(self.transform, shift)
             return guard_of(shift) * moved, congruence(self.transform, cov)
 
         def log_evidence() -> Scalar:

@@ -20,7 +20,7 @@ from ..._core.rows import Rows
 from ..._gaussian.evidence import LOG_2PI, Evidence
 from ..._gaussian.posterior import Posterior
 from ..._numerics import roundoff, sizes
-from .flatten import as_a_map, if_sparse, selection, times
+from .flatten import as_a_map, if_sparse, selection, sparse_product
 from .indexing import add_at, opaque, take
 from .latent import Latent, LatentPosterior
 from .operator import Sparse, as_sparse
@@ -66,7 +66,7 @@ class Readout(Congruence):
         if not long.any():
             return variances
         some = Rows(m, np.flatnonzero(long))  # type: ignore[arg-type]
-        part = times(selection(some, self.dtype), matrix, MOST_TERMS)
+        part = sparse_product(selection(some, self.dtype), matrix, MOST_TERMS)
         return variances + some.spread(Congruence(part, self.cov).diagonal())
 
     def _is_cheaper_whole(self) -> bool:
@@ -174,5 +174,5 @@ def _fix_a_marginal(cov: Submatrix, _: None) -> Operator | None:
 
 @rules.congruences.register(Sparse, Readout)
 def _read_again(transform: Sparse, cov: Readout) -> Operator | None:
-    both = if_sparse(lambda: times(transform, cov.transform, MOST_TERMS))
+    both = if_sparse(lambda: sparse_product(transform, cov.transform, MOST_TERMS))
     return both and congruence(both, cov.cov)

@@ -12,12 +12,11 @@ from ..._core import rules
 from ..._core.checked import checked
 from ..._core.dense import Dense
 from ..._core.factor import Columns, Factor, Need, Scalar, Vector, spoiled
-from ..._core.general import densified, holding, verdict, verified
+from ..._core.general import densified, holding, root_of_gain, times, verdict, verified
 from ..._core.inputs import MatrixLike, as_square, is_operator
-from ..._core.inverse import PINNED, Inverse, off_zero, softness
+from ..._core.inverse import PINNED, Inverse, divisible_gain, softness
 from ..._core.operator import Operator
 from ..._core.refusal import (
-    NOT_SEMIDEFINITE,
     PRECISION,
     Guard,
     about,
@@ -31,7 +30,12 @@ from ..._gaussian.constrained import difference_of_pairs, with_null_space
 from ..._gaussian.evidence import CONTRADICTION, LOG_2PI, Evidence, Update
 from ..._gaussian.precision_form import nudged
 from ..._numerics import effort
-from ..._numerics.roundoff import epsilon, positive_or_one, raised_to, safe_sqrt
+from ..._numerics.roundoff import (
+    agreement,
+    epsilon,
+    positive_or_one,
+    raised_to,
+)
 from .components import Components, Groups, count_groups
 from .flatten import if_sparse
 from .indexing import take
@@ -135,7 +139,7 @@ class Intrinsic(Operator):
 
     def without_gain(self) -> "Intrinsic":
         """The same covariance, with a gain of zero as a negligible one."""
-        gain = require(self.gain >= 0, NOT_SEMIDEFINITE) * off_zero(self.gain, 1.0)
+        gain = divisible_gain(self.gain)
         return self.replace(
             precision=self.precision.scaled(1 / gain), gain=jnp.ones_like(gain)
         )
@@ -185,7 +189,7 @@ class Intrinsic(Operator):
         anchored = field.factor.draw_inverse(key, count)
         assert anchored is not None
         draws = field.centre(self.active[:, None] * anchored)
-        return require(self.gain >= 0, NOT_SEMIDEFINITE) * safe_sqrt(self.gain) * draws
+        return root_of_gain(self.gain) * draws
 
     def scaled(self, scalar: Scalar) -> Operator:
         return self.replace(gain=scalar * self.gain)
@@ -252,7 +256,7 @@ class _SubspaceFactor(Factor):
 
     def inverse_diagonal(self) -> Vector:
         ones = jnp.ones(self.diagonal_like.shape, self.diagonal_like.dtype)
-        sums, mean = self.precision.matmul(ones[:, None])[:, 0], self.components.mean
+        sums, mean = times(self.precision, ones), self.components.mean
         centring = (mean(sums) - 2 * sums) / self.components.total(ones)
         return self.precision.diagonal() + centring
 
@@ -289,7 +293,7 @@ def _update(given: Intrinsic, evidence: Evidence) -> Update | None:
     slack = components.any(cov.free)
 
     def posterior() -> tuple[Vector, Operator]:
-        rounding = 64 * epsilon(value.dtype) * data.size
+        rounding = agreement(data.size)
         agrees = (jnp.abs(value) <= rounding) | prior.free | ~exact
         balanced = jnp.abs(components.total(pins)) <= components.total(rounding)
         return require(agrees & (balanced | slack), CONTRADICTION) * shift, cov
@@ -297,7 +301,7 @@ def _update(given: Intrinsic, evidence: Evidence) -> Update | None:
     def log_evidence() -> Scalar:
         valid = require((prior.free & slack) | ~exact, PINNED)
         misfit = jnp.sum(weight * (value - shift) ** 2 + jnp.log(variance))
-        energy = jnp.sum(shift * prior.precision.matmul(shift[:, None])[:, 0])
+        energy = jnp.sum(shift * times(prior.precision, shift))
         volume = field.log_stiffness() - prior.anchored().log_stiffness()
         density = -0.5 * (misfit + energy + volume + data.count * LOG_2PI)
         return valid * density
@@ -312,7 +316,7 @@ def _divergence(p: Intrinsic, q: Intrinsic) -> Scalar:
     p, q = p.without_gain(), q.without_gain()
     field, mask = p.anchored(), Rows(p.shape[0], None, p.active)
     trace = rules.solve_traces(p.precision.masked(mask), q.precision.masked(mask))
-    pull = q.precision.matmul(field.share[:, None])[:, 0]
+    pull = times(q.precision, field.share)
     centring = field.share * p.components.total(field.response) - 2 * field.response
     trace += jnp.sum(pull * centring) - jnp.sum(~p.active)
     dimension = jnp.sum(~p.components.first)

@@ -11,9 +11,9 @@ from ..._core.algebra import Scaled, add, guarded, scale
 from ..._core.diagonal import Diagonal
 from ..._core.factor import Need, Scalar, Vector
 from ..._core.general import factor_of
-from ..._core.inverse import off_zero
+from ..._core.inverse import divisible_gain
 from ..._core.operator import Operator
-from ..._core.refusal import NOT_SEMIDEFINITE, Guard, guard_of, require
+from ..._core.refusal import Guard, guard_of, require
 from ..._core.restriction import Submatrix, principal
 from ..._gaussian.evidence import LOG_2PI, Evidence, Update
 from ..._gaussian.feedback import on_every_variable
@@ -127,7 +127,7 @@ def _update_a_multiple(prior: Scaled, evidence: Evidence) -> Update | None:
     chain = prior.parent
     if not isinstance(chain, StateSpace) or chain.given is None:
         return None
-    gain = require(prior.scalar >= 0, NOT_SEMIDEFINITE) * off_zero(prior.scalar, 1.0)
+    gain = divisible_gain(prior.scalar)
     wider = scale(chain.replace(given=None), gain).promised()
     given = chain.given._replace(noise=gain * chain.given.noise)
     return update(wider.replace(given=given), evidence)

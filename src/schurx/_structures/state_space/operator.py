@@ -165,11 +165,9 @@ class StateSpace(Operator):
         own = states if self.output is None else times(self.output, states)
         return lax.collapse(own, 0, 2)
 
-    def _added(self) -> Vector:
+    def _noise(self) -> Vector:
         blank = jnp.zeros((self.steps, self.width), self.dtype)
         return (blank if self.white is None else blank + self.white).ravel()
-
-    _noise = _added
 
     def plus_noise(self, blocks: Blocks) -> "StateSpace":
         """With noise that is correlated within a step, as more states."""
@@ -244,7 +242,7 @@ class StateSpace(Operator):
         forces = forces if self.output is None else times(self.output.mT, forces)
         data = jnp.zeros((1, smoother.jitter.shape[1], x.shape[1]), self.dtype)
         product = self.shown(self._unless_known(smoother.solve(data, forces)[0]))
-        return product if self.white is None else product + self._added()[:, None] * x
+        return product if self.white is None else product + self._noise()[:, None] * x
 
     def _unless_known(self, states: States) -> States:
         if self.given is None:
@@ -280,14 +278,14 @@ class StateSpace(Operator):
         if self.given is not None:
             with about("covariance"):
                 own = floored_variance(own, lax.stop_gradient(self._terms()))
-        return own + self._added()
+        return own + self._noise()
 
     def _terms(self) -> Vector:
         terms = self._unless_known(self._smoothed().terms[..., None])
         return (terms if self.output is None else times(self.output**2, terms)).ravel()
 
     def magnitude(self) -> Vector:
-        return self._terms() + jnp.abs(self._added())
+        return self._terms() + jnp.abs(self._noise())
 
     def _pairs(self, rows: Int[Array, " k"], columns: Int[Array, " k"]) -> Vector:
         found = self._smoothed()
@@ -298,7 +296,7 @@ class StateSpace(Operator):
             self._between(found.lagged, 1),
         )
         near = jnp.where(s == t, own[t, i, j], lagged[t, i, j])
-        near += (rows == columns) * self._added()[rows]
+        near += (rows == columns) * self._noise()[rows]
         far = rarely(
             jnp.any(s > t + 1),
             lambda: Operator._pairs(self, rows, columns),
@@ -339,7 +337,7 @@ class StateSpace(Operator):
             states -= self.smoother().solve(seen[..., None] * data)[0]
         draws = self.shown(self._unless_known(states))
         if self.white is not None:
-            spread = roundoff.safe_sqrt(self._added())[:, None]
+            spread = roundoff.safe_sqrt(self._noise())[:, None]
             draws += spread * white_noise(white_key, draws.shape, self.dtype)
         return valid * draws
 

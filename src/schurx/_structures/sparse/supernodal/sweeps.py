@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ...._numerics.roundoff import full_precision
+from ...._numerics.roundoff import precise_matmul as matmul
 from ..indexing import add_at, take
 from .chunks import ENTRIES, Chunk, boundary_tiles, pivot_tiles, slots_of, sweep
 from .plan import Plan, Tiling
@@ -28,10 +28,6 @@ Slots = Float[Array, "slots k"]
 _one_copy = functools.partial(
     jax.jit, inline=jax.Inline.XLA_LATE if hasattr(jax, "Inline") else False
 )
-
-
-def _times(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=full_precision())
 
 
 def _inverse_roots(tiles: Tiles) -> Tiles:
@@ -100,14 +96,14 @@ def eliminate(plan: Plan, values: Values) -> Store:
 
     def tiles(tiling: Tiling, chunk: Chunk, store: Store) -> Store:
         W = pivot_tiles(tiling).gather(store, chunk.of(tiling.panel))
-        return chunk.change(store, boundary_tiles(tiling), lambda B: _times(W, B))
+        return chunk.change(store, boundary_tiles(tiling), lambda B: matmul(W, B))
 
     def pairs(tiling: Tiling, chunk: Chunk, store: Store) -> Store:
         *pair, places = _complement(tiling, chunk)
 
         def product(pair: Any) -> Tiles:
             a, b = (boundary_tiles(tiling).gather(store, each) for each in pair)
-            return _times(a.mT, b)
+            return matmul(a.mT, b)
 
         def more(pair: Array, present: Array, total: Tiles) -> Tiles:
             return total + jnp.where(present, product(pair), 0)
@@ -128,11 +124,11 @@ def forward(plan: Plan, factor: Store, b: Slots) -> Slots:
 
     def pivots(tiling: Tiling, chunk: Chunk, x: Slots) -> Slots:
         W = chunk.read(factor, pivot_tiles(tiling))
-        return chunk.change(x, slots_of(tiling, x), lambda y: _times(W, y))
+        return chunk.change(x, slots_of(tiling, x), lambda y: matmul(W, y))
 
     def tiles(tiling: Tiling, chunk: Chunk, x: Slots) -> Slots:
         y = slots_of(tiling, x).gather(x, chunk.of(tiling.panel))
-        terms = _times(y.mT, chunk.read(factor, boundary_tiles(tiling))).mT
+        terms = matmul(y.mT, chunk.read(factor, boundary_tiles(tiling))).mT
         return add_at(x, chunk.of(tiling.boundary), jnp.where(chunk.due, terms, 0))
 
     return sweep(plan, b, pivots=pivots, tiles=tiles)
@@ -144,13 +140,13 @@ def backward(plan: Plan, factor: Store, z: Slots) -> Slots:
 
     def tiles(tiling: Tiling, chunk: Chunk, x: Slots) -> Slots:
         known = take(x, chunk.of(tiling.boundary))
-        terms = _times(chunk.read(factor, boundary_tiles(tiling)), known)
+        terms = matmul(chunk.read(factor, boundary_tiles(tiling)), known)
         own = slots_of(tiling, x)
         return own.add(x, chunk.of(tiling.panel), jnp.where(chunk.due, terms, 0))
 
     def pivots(tiling: Tiling, chunk: Chunk, x: Slots) -> Slots:
         W = chunk.read(factor, pivot_tiles(tiling))
-        return chunk.change(x, slots_of(tiling, x), lambda y: _times(y.mT, W).mT)
+        return chunk.change(x, slots_of(tiling, x), lambda y: matmul(y.mT, W).mT)
 
     return sweep(plan, z, downward=True, tiles=tiles, pivots=pivots)
 
@@ -183,8 +179,8 @@ def pull_back(plan: Plan, factor: Store, draw: Draw | None) -> Values:
 
         def spread(pair: Any, present: Array, Z: Store) -> Store:
             a, b = (jnp.where(present, B.gather(factor, each), 0) for each in pair)
-            Z = B.add(Z, pair[1], _times(a, above))
-            return B.add(Z, pair[0], _times(b, above.mT))
+            Z = B.add(Z, pair[1], matmul(a, above))
+            return B.add(Z, pair[0], matmul(b, above.mT))
 
         pair = [earlier, later]
         return _through_front(tiling, chunk, pair, spread, spread(pair, chunk.due, Z))
@@ -194,14 +190,14 @@ def pull_back(plan: Plan, factor: Store, draw: Draw | None) -> Values:
         W = pivot_tiles(tiling).gather(factor, panel)
         T, B = chunk.read(Z, own), chunk.read(factor, own)
         if draw is None:
-            S = _times(T, B.mT)
+            S = matmul(T, B.mT)
         else:
             u = slots_of(tiling, draw.u).gather(draw.u, panel)
-            seed = _times(-u / 2, take(draw.x, chunk.of(tiling.boundary)).mT)
+            seed = matmul(-u / 2, take(draw.x, chunk.of(tiling.boundary)).mT)
             T += seed
-            S = _times(T, B.mT) + _times(B, seed.mT)
+            S = matmul(T, B.mT) + matmul(B, seed.mT)
         Z = pivot_tiles(tiling).add(Z, panel, jnp.where(chunk.due, S, 0))
-        return chunk.change(Z, own, lambda _: _times(W.mT, T))
+        return chunk.change(Z, own, lambda _: matmul(W.mT, T))
 
     def pivots(tiling: Tiling, chunk: Chunk, Z: Store) -> Store:
         W, step = chunk.read(factor, pivot_tiles(tiling)), jnp.arange(tiling.side)
@@ -209,11 +205,11 @@ def pull_back(plan: Plan, factor: Store, draw: Draw | None) -> Values:
             seed = jnp.eye(tiling.side, dtype=Z.dtype)
         else:
             z, _, u = (chunk.read(each, slots_of(tiling, each)) for each in draw)
-            seed = _times(-z / 2, u.mT)
+            seed = matmul(-z / 2, u.mT)
 
         def finish(S: Tiles) -> Tiles:
             S += seed
-            return _times(W.mT, _times(jnp.where(step[:, None] >= step, S, S.mT), W))
+            return matmul(W.mT, matmul(jnp.where(step[:, None] >= step, S, S.mT), W))
 
         return chunk.change(Z, pivot_tiles(tiling), finish)
 
