@@ -8,6 +8,8 @@ the flat prior. So the intercept and the field are not separated, and the two ar
 compared on what that leaves alike: the independent effects, the slopes and the
 evidence. The `BlockDiag` pays for its exact constraint and flat prior with a few more
 solves.
+
+The last rows give the wait for the same model with Poisson counts, through `laplace`.
 """
 
 import functools
@@ -16,11 +18,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.scipy.stats import poisson
 
 import schurx as sx
 from tests import graphs
 
-from .harness import Row, compiled, race
+from .harness import Row, compiled, isolated, race
 
 SIDE, EFFECTS, VAGUE = 200, 3, 1e-10
 
@@ -69,7 +72,18 @@ JOBS = {
 }
 
 
-def run(side=SIDE):
+def wait_for_counts(side):
+    model, _, (H, y, _) = bym(side)
+    counts, H = np.round(np.exp(1 + y / 2)), jax.device_put(H)
+
+    def evidence(variances, H):
+        prior = model(variances)[0]
+        return sx.laplace(0, prior, H, lambda f: poisson.logpmf(counts, jnp.exp(f)))[2]
+
+    return compiled(jax.value_and_grad(evidence), np.array([0.7, 0.2]), H)[1]
+
+
+def run(side=SIDE, sides=(10, 100)):
     *models, data = bym(side)
     args = jax.device_put((np.array([0.7, 0.2]), *data))
     for name, job in JOBS.items():
@@ -80,3 +94,6 @@ def run(side=SIDE):
         yield Row(
             work, ours, "flattened by hand", theirs, "within", 1.3, "s", built[0][1]
         )
+    for side in sides:
+        work = f"BYM counts, {side**2:,} areas: evidence and gradient, compilation"
+        yield Row(work, isolated(wait_for_counts, side)[0], kind="under", target=3)
