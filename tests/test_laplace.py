@@ -253,7 +253,8 @@ def test_models(name, kind, sparse_solver):
 
 
 @exhaustive
-def test_a_disease_map_that_is_factorised_as_one_sparse_precision():
+@pytest.mark.parametrize("kind", [counts, outliers])
+def test_a_disease_map_that_is_factorised_as_one_sparse_precision(kind):
     n, edges = graphs.grid(17, 17)
     eye, X = scipy.sparse.eye_array(n), np.c_[np.ones(n), normal(n, seed=1)]
     field, H = (
@@ -261,14 +262,28 @@ def test_a_disease_map_that_is_factorised_as_one_sparse_precision():
         scipy.sparse.hstack([eye, eye, X]),
     )
     prior = sx.BlockDiag(0.3 * field, sx.Diagonal(0.1, n), sx.flat(np.eye(2)))
-    mode, cov, evidence = sx.laplace(0, prior, H, counts(n).ours)
+    mode, cov, evidence = sx.laplace(0, prior, H, kind(n).ours)
     inverse = np.linalg.pinv(graphs.laplacian(n, edges).toarray(), 1e-10)
     matrix = scipy.linalg.block_diag(0.3 * inverse, 0.1 * np.eye(n), np.zeros((2, 2)))
     flat = np.eye(len(matrix))[:, -2:]
     mean, matrix, total = dense_laplace(
-        np.zeros(2 * n + 2), matrix, H.toarray(), counts(n), flat
+        np.zeros(2 * n + 2), matrix, H.toarray(), kind(n), flat, mode
     )
     assert_close((mode, sx.variance(cov), evidence), (mean, matrix.diagonal(), total))
+    assert_close(sx.variance(sx.cov_transform(H, cov)), (H @ matrix @ H.T).diagonal())
+
+
+@exhaustive
+@pytest.mark.parametrize("groups", [300, 0])
+def test_outliers_in_a_mixed_model(groups):
+    X, members = np.c_[np.ones(700), normal(700, seed=1)], np.arange(700) % 300
+    H, variances = np.c_[np.eye(300)[members, :groups], X], np.full(groups, 0.2)
+    blocks = [sx.Diagonal(variances)] * (groups > 0) + [sx.flat([1])] * 2
+    data, sparse = outliers(700), scipy.sparse.csr_array(H)
+    found = written_out(0, sx.BlockDiag(*blocks), sparse, data.ours)
+    model = np.zeros(groups + 2), np.diag(np.r_[variances, 0, 0]), H
+    flat = np.eye(groups + 2)[:, -2:]
+    assert_close(found, dense_laplace(*model, data, flat, found[0]), 1e-7)
 
 
 def summary(mode, variances, evidence):

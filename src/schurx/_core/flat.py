@@ -96,6 +96,8 @@ class Flat(Operator):
     directions: Directions
     inherited: bool = eqx.field(static=True, default=False)
     """Whether `base` is a posterior, and these are what its data left flat."""
+    bare: tuple[range, ...] = eqx.field(static=True, default=())
+    """Variables that are known before tracing to have no part in `base`."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -151,7 +153,7 @@ class Flat(Operator):
         if rows is not columns:
             return None
         directions = self.directions.take(rows)
-        return self.replace(base=principal(self.base, rows), directions=directions)
+        return Flat(principal(self.base, rows), directions, self.inherited)
 
     def masked(self, mask: Rows) -> Operator:
         return Flat(masked(self.base, mask), self.directions.take(mask))

@@ -207,6 +207,10 @@ class Operator(Arithmetic):
         """A function of each entry that keeps zeros, if the result has a structure."""
         return None
 
+    def _less_columns(self, idle: np.ndarray) -> "Operator":
+        """This for vectors that are zero at these places, if that saves any work."""
+        return self
+
     def _with_room(self, design: "Operator") -> "Operator | None":
         """A posterior that these concrete readings join at no change of its shapes."""
         return None

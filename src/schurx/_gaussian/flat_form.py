@@ -5,11 +5,13 @@ each column of `G = H F`, and β is then fitted to what those leave (Rasmussen a
 Williams 2006, section 2.7). The posterior is that of z, plus a low rank for β.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -115,15 +117,21 @@ class _Proper:
     def __init__(self, prior: Operator, evidence: Evidence, stored: Stored | None):
         self.prior, self.evidence, self.stored = prior, evidence, stored
 
-    def by_its_own_update(self, data: Data) -> tuple[Columns, Data] | None:
+    def by_its_own_update(
+        self, data: Data, bare: tuple[range, ...]
+    ) -> tuple[Columns, Data] | None:
         """The weights are the slope of the evidence, which every update can give."""
         (m, n), prior = self.evidence.design.shape, self.prior
         tall = self.evidence.rows is None and sizes.is_tall(m, n)
+        idle = np.fromiter(itertools.chain(*bare), int)
+        evidence = self.evidence.replace(
+            design=self.evidence.design._less_columns(idle)
+        )
         general = update if tall or isinstance(prior, Inverse) else closed_form
 
         def updated(residual: Readings) -> Update | None:
             size = self.evidence.size + jnp.abs(lax.stop_gradient(residual))
-            return general(prior, self.evidence.replace(residual=residual, size=size))
+            return general(prior, evidence.replace(residual=residual, size=size))
 
         def score(residual: Readings) -> tuple:
             found = updated(residual)
@@ -199,7 +207,11 @@ class _Solution(NamedTuple):
         proper = _Proper(prior.base if alone else base, evidence, stored)
 
         def respond(data: Data) -> tuple[Columns, Data]:
-            own = None if lifting or stored else proper.by_its_own_update(data)
+            own = (
+                None
+                if lifting or stored
+                else proper.by_its_own_update(data, prior.bare)
+            )
             return own or proper.by_a_factor(data)
 
         found = estimate(trend, directions, evidence.residual[:, None], respond)

@@ -12,6 +12,7 @@ from ..._core.flat import Flat, moved_out, without_zero_rows
 from ..._core.inputs import convert
 from ..._core.operator import Operator
 from ..._core.refusal import refuse_large_dense
+from ..._core.zero import Zero
 from ..._gaussian.evidence import Evidence, Update
 from ..._gaussian.update import update
 from ..._numerics import sizes
@@ -43,7 +44,13 @@ def _(operator: BlockDiag) -> Flat | None:
         if isinstance(batch, Flat)
     ]
     base = operator.mapped(lambda B: B.finite if isinstance(B, Flat) else B)
-    return Flat(base, Directions.joined(parts))
+    bare = tuple(
+        range(start, start + batch.shape[0])
+        for batch, starts in zip(operator.batches, layout.starts(), strict=True)
+        if isinstance(batch, Flat) and isinstance(batch.base, Zero)
+        for start in starts.tolist()
+    )
+    return Flat(base, Directions.joined(parts), False, bare)
 
 
 @convert.register(BlockDiag)

@@ -205,6 +205,13 @@ class Sparse(Operator):
     def _entrywise(self, function: Callable[[Array], Array]) -> "Sparse":
         return self.with_values(function(self.values))
 
+    def _less_columns(self, idle: np.ndarray) -> "Sparse":
+        rows, cols = self.pattern.rows, self.pattern.cols
+        kept = np.flatnonzero(~np.isin(cols, idle))
+        if len(kept) == len(cols):
+            return self
+        return assembled(self.shape, rows[kept], cols[kept], self.values[opaque(kept)])
+
     def _mirror(self) -> Float[Array, " nnz"]:
         """Each entry's mirror image, or zero if the pattern has none."""
         places = opaque(mirror_of(self.pattern))

@@ -50,6 +50,11 @@ class Pattern:
         return np.flatnonzero(self.rows == self.cols).astype(np.int32)
 
     @functools.cached_property
+    def alone(self) -> np.ndarray:
+        """Whether each row has one entry at most."""
+        return np.diff(self.starts) <= 1
+
+    @functools.cached_property
     def starts(self) -> Indices:
         """The first entry of each row, and then the end."""
         return np.searchsorted(self.rows, np.arange(self.shape[0] + 1)).astype(np.int32)

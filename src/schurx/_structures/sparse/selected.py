@@ -37,6 +37,8 @@ def _widened(matrix: Sparse, rows: Array, columns: Array) -> Operator | None:
     if not (isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray)):
         return None
     missing = places_of(matrix.pattern, rows, columns) == len(matrix.pattern)
+    # A node with no neighbours has a covariance of zero with every other.
+    missing &= ~matrix.pattern.alone[rows] & ~matrix.pattern.alone[columns]
     i, j = rows[missing], columns[missing]
     if not len(i):
         return None
