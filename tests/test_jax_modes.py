@@ -133,7 +133,8 @@ def test_concrete_rows_on_an_explicit_axis_stay_there():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", MODES)
-def test_a_likelihood_with_derivative_rules_of_its_own(mode):
+@pytest.mark.parametrize("x64", [True, False])
+def test_a_likelihood_with_derivative_rules_of_its_own(mode, x64):
     def evidence(t, y):
         def counts(f):
             return jax.scipy.stats.poisson.logpmf(y, t * jnp.exp(f))
@@ -146,6 +147,7 @@ def test_a_likelihood_with_derivative_rules_of_its_own(mode):
         return scipy.stats.poisson.logpmf(y, rate) - x**2 / 2 - np.log1p(rate) / 2
 
     ys = np.array([3.0, 0])
-    values, slopes = MODES[mode](jax.value_and_grad(evidence), SCALES, ys[:, None])
+    with jax.enable_x64(x64):
+        found = MODES[mode](jax.value_and_grad(evidence), SCALES, ys[:, None])
     change = (by_hand(SCALES + 1e-5, ys) - by_hand(SCALES - 1e-5, ys)) / 2e-5
-    assert_close((values, slopes), (by_hand(SCALES, ys), change), 1e-6)
+    assert_close(found, (by_hand(SCALES, ys), change), 1e-6 if x64 else 1e-4)

@@ -684,6 +684,18 @@ def test_float32_where_the_likelihood_cancels(name):
     assert abs(evidence - expected[2]) < 0.01
 
 
+def test_a_gradient_in_float32():
+    def evidence(rate):
+        return sx.laplace(0, [[1]], None, poisson(3, rate).ours)[2]
+
+    def theirs(p):
+        return dense_laplace(np.zeros(1), np.eye(1), np.eye(1), poisson(3, p))[2]
+
+    with jax.enable_x64(False):
+        found = jax.jit(jax.grad(evidence))(0.5)
+    assert_close(found, differences(theirs, np.array([0.5]), 1e-3).item(), 1e-4)
+
+
 @exhaustive
 def test_float32_takes_loops_and_rules_in_a_likelihood():
     y = np.arange(N) % 3

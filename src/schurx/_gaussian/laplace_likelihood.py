@@ -98,7 +98,7 @@ class _Program:
         ]
         apply = bind if types[-1] == np.float64 else bind_in_float64
         found = evaluate(self.jaxpr, [*own, *arrays[-2:]], apply)
-        return [x.astype(np.float64) for x in found]
+        return [x.astype(arrays[-1].dtype) for x in found]
 
 
 class Likelihood(Module):
