@@ -665,9 +665,11 @@ def test_float32_on_a_smooth_process(level):
 
 
 NARROW = np.float32(1e4 + 0.1 * normal(N) + 5 * (STEPS % 7 == 0))
+MILLIONS = poisson(np.round(1e6 * np.exp(np.sin(STEPS))))
 CANCELLING = {
     "saturated": (0, binomial(1e5 * (STEPS > 5), 1e5)),
-    "huge counts": (0, poisson(np.round(1e6 * np.exp(np.sin(STEPS))))),
+    "huge counts": (0, MILLIONS),
+    "checkpoint": (0, MILLIONS._replace(ours=jax.checkpoint(MILLIONS.ours))),
     "as narrow as a rounding": (1e4, student(NARROW.astype(float), 1e-3)),
 }
 
@@ -797,3 +799,20 @@ def test_any_number_of_negative_weights(name):
     assert np.sum(data.theirs(expected[0])[2] < 0) > 1024
     evidence += is_flat * np.log(2e9 * np.pi) / 2
     assert_close(jax.jit(lambda: fit(model, H))(), (*expected, evidence), 1e-6)
+
+
+@exhaustive
+def test_exact_readings_stay_exact_beside_negative_weights():
+    T, steps = 300, np.where(np.arange(299) < 150, 1e-4, 1)
+    data, read = outliers(T), np.arange(0, T, 10)
+    with jax.enable_x64(False):
+        chain = sx.StateSpace([[1]], steps[:, None, None], [[1]], steps=T)
+        mode, cov, _ = sx.laplace(0, chain, None, data.ours)
+        found = sx.variance(sx.observe(mode, cov, read, np.zeros(30))[1])
+    spread = np.cumsum(np.r_[1, steps])
+    model = np.zeros(T), np.minimum.outer(spread, spread), np.eye(T)
+    precision = np.linalg.inv(dense_laplace(*model, data, None, np.float64(mode))[1])
+    rest = np.setdiff1d(np.arange(T), read)
+    expected = np.linalg.inv(precision[np.ix_(rest, rest)]).diagonal()
+    np.testing.assert_allclose(found[rest], expected, 1e-2)
+    assert not found[read].any()

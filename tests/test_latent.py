@@ -456,3 +456,26 @@ def test_float32_resolves_tight_readings(least):
     mean, cov, _ = dense_observe(0 * dense[0], dense, H.toarray(), y, np.diag(noise))
     assert_close(found[:2], (mean, cov.diagonal()), 1e-4)
     np.testing.assert_allclose(found[2], (H @ cov @ H.T).diagonal(), 0.1, 3e-8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("large", [False, True])
+def test_exact_rows_beside_a_covariate_in_raw_units(large, monkeypatch):
+    if large:
+        monkeypatch.setattr(latent, "_has_a_fallback", lambda evidence: False)
+    n, edges = graphs.grid(15, 22 + large)
+    Q, y = graphs.laplacian(n, edges, 1.0, 1.0), normal(n)
+    X, noise = np.c_[np.ones(n), 5e4 + 1e4 * normal(n, seed=1)], np.arange(n) % 16 / 99
+    H = scipy.sparse.hstack([scipy.sparse.eye_array(n), X])
+
+    def fitted(effects, noise):
+        return sx.observe(0, sx.BlockDiag(sx.inv(Q), effects), H, y, noise)[0]
+
+    K = pinv(Q.toarray())
+    system = np.block([[K + np.diag(noise), X], [X.T, np.zeros((2, 2))]])
+    weights = np.linalg.solve(system, np.r_[y, 0, 0])
+    found = jax.jit(fitted)(sx.flat(np.eye(2)), noise)
+    assert_close(found, np.r_[K @ weights[:n], weights[n:]], 1e-5)
+    if large:
+        assert_close(fitted(sx.Diagonal(1e8, 2), noise), found, 1e-5)
+        assert np.isnan(jax.jit(fitted)(sx.Diagonal(1e8, 2), 0 * noise)).all()

@@ -22,7 +22,7 @@ from .._core.inverse import (
 from .._core.low_rank import LowRankUpdate
 from .._core.operator import Operator
 from .._core.products import Congruence, congruence
-from .._core.refusal import about, as_guard, require
+from .._core.refusal import Guard, about, as_guard, require
 from .._core.restriction import Masked, masked, principal, submatrix
 from .._core.rows import Rows
 from .._numerics import dense, lu, roundoff, sizes
@@ -34,6 +34,10 @@ UNRESOLVED = (
     "The data fix some combinations of variables so much more tightly than others that "
     "rounding loses the rest. Give `H` as a dense array, or nearly exact rows a noise "
     "of exactly zero."
+)
+STRETCHED = (
+    "The result would miss rows of `H` that have a noise of zero, which are taken as "
+    "stiff springs here. Give them a small `noise`."
 )
 NO_WEIGHT = "Some of the data are exact, so they have no finite precision."
 
@@ -223,11 +227,11 @@ def pin_and_drop(given: Inverse, data: Evidence, kept: Rows) -> tuple[Vector, Op
 
 
 def read_combinations(
-    given: Inverse, evidence: Evidence, *, keep_factor: bool = False
+    given: Inverse, data: Evidence, *, keep_factor: bool = False
 ) -> Update:
     """Many structured rows, each with a weight."""
     prior, gain = _scaled_away(given)
-    design, evidence = evidence.design, weighable(prior.precision, evidence)
+    design, evidence = data.design, weighable(prior, data)
     weight = noise_weight(evidence)
     cov = Inverse(
         informed(prior.precision, design, weight).promised(), prior.free, gain, True
@@ -242,10 +246,11 @@ def read_combinations(
     added = cov.unpinned(jnp.maximum(added, 0))
     clear = exceeds(factor.solve, added, 16 * epsilon(added.dtype))
     valid = require(clear | jnp.any(jnp.isnan(shift)), UNRESOLVED)
+    miss = evidence.after(shift).residual[:, None]
+    valid *= _verify_springs(data, miss[:, 0], weight)
 
     def log_evidence() -> Scalar:
         assert evidence.noise is not None
-        miss = evidence.after(shift).residual[:, None]
         with about("noise"):
             spread = factor_of(masked(evidence.noise, evidence.mask), Need.DEFINITE)
         terms = jnp.sum(miss * weight.matmul(miss)) + spread.logdet()
@@ -260,11 +265,21 @@ def read_combinations(
     )
 
 
-def weighable(precision: Operator, evidence: Evidence) -> Evidence:
+def _verify_springs(data: Evidence, miss: Readings, weight: Operator) -> Guard:
+    """A spring that is rather soft holds energy. One that is very soft gives way."""
+    if data.variances is None:
+        return 1.0
+    miss, bound = (data.variances == 0) * miss, epsilon(miss.dtype) ** 0.25
+    strained = miss**2 * weight.diagonal() > 100 * bound
+    slack = jnp.abs(miss) > 3 * bound * jnp.max(jnp.abs(data.size), initial=0)
+    return require(~(strained | slack), STRETCHED)
+
+
+def weighable(prior: Inverse, evidence: Evidence) -> Evidence:
     """With a noise that can be inverted."""
     design, noise = evidence.design, evidence.noise
     if isinstance(noise, Diagonal):
-        return evidence.replace(noise=_stiff_springs(precision, design, noise))
+        return evidence.replace(noise=_stiff_springs(prior, design, noise))
     return softened(evidence)
 
 
@@ -276,13 +291,18 @@ def _row_softness(design: Operator, soft: Vector) -> Readings:
     return lax.stop_gradient(congruence(design, Diagonal(soft)).diagonal())
 
 
-def _stiff_springs(precision: Operator, design: Operator, noise: Diagonal) -> Diagonal:
-    """Exact rows as springs far stiffer than the prior."""
+def _stiff_springs(prior: Inverse, design: Operator, noise: Diagonal) -> Diagonal:
+    """Exact rows as springs far stiffer than the variables that are free."""
+    soft = softness(prior.precision)
     if noise.uniform:
-        scale = jnp.min(softness(precision)) * _typical_square(design)
+        image = design.matmul(prior.unpinned(roundoff.probe(len(soft), soft.dtype)))
+        scale = jnp.min(soft) * jnp.mean(image**2)
     else:
-        scale = positive_or_one(_row_softness(design, softness(precision)))
-    return with_floor(noise, scale)
+        # A vague coefficient is no longer soft once noisy rows have read it.
+        weights = (noise.values > 0) / positive_or_one(noise.values)
+        soft /= 1 + soft * _row_softness(design.transpose(), weights)
+        scale = _row_softness(design, prior.unpinned(soft))
+    return with_floor(noise, positive_or_one(scale))
 
 
 def with_floor(noise: Diagonal, scale: Array) -> Diagonal:
@@ -290,11 +310,6 @@ def with_floor(noise: Diagonal, scale: Array) -> Diagonal:
     share = jnp.maximum(epsilon(noise.dtype) ** 0.5, roundoff.nudge(noise.values))
     floor = lax.stop_gradient(jnp.where(noise.values == 0, share * scale, 0))
     return Diagonal(noise.values + floor, noise.size, True)
-
-
-def _typical_square(design: Operator) -> Scalar:
-    image = design.matmul(roundoff.probe(design.shape[1], design.dtype))
-    return positive_or_one(lax.stop_gradient(jnp.mean(image**2)))
 
 
 def stiffened(given: Inverse, evidence: Evidence) -> tuple[Inverse, Diagonal, Evidence]:

@@ -59,6 +59,8 @@ def bind_in_float64(origin: Any, equation: JaxprEqn, operands: list[Any]) -> lis
     wide = cast(operands, equation.invars, _F64)
     if name == "custom_jvp_call":
         return _with_its_own_rule(*_alone(origin, equation, wide), bind_in_float64)
+    if name.startswith(("checkpoint", "remat")):
+        return evaluate(options["jaxpr"], wide, bind_in_float64)
     if name.endswith(_TYPED) or any(jaxprs_in_params(options)):
         results = bind(origin, equation, cast(operands, equation.invars, _F32))
         return cast(results, equation.outvars, _F64)

@@ -127,7 +127,7 @@ class Latent(NamedTuple):
 
         def weights() -> Readings:
             miss = evidence.after(inner.posterior()[0]).residual[:, None]
-            return noise_weight(weighable(self.precision, evidence)).matmul(miss)[:, 0]
+            return noise_weight(evidence).matmul(miss)[:, 0]
 
         return Update(posterior, log_evidence, None if self.by_index else weights)
 
@@ -142,10 +142,10 @@ def _read_combinations(prior: Inverse, given: Evidence) -> tuple[Update, Evidenc
         found = read_combinations(prior, given, keep_factor=True)
         if independent and effort.is_provisional(dtype):
             found = guarded_update(found, unless_doubtful(~given.has_exact_rows()))
-        return found, given
+        return found, weighable(prior, given)
     with effort.in_own_digits():
-        evidence = weighable(prior.precision, given)
-        found = read_combinations(prior, evidence, keep_factor=True)
+        evidence = weighable(prior, given)
+        found = read_combinations(prior, given, keep_factor=True)
     cov, rounded = frozen((found.posterior()[1], prior.precision))
     clear = exceeds(cov.matmul, rounded.magnitude(), 4 * roundoff.epsilon(dtype))
     with about(PRECISION):
@@ -168,9 +168,14 @@ def _has_a_fallback(evidence: Evidence) -> bool:
 def _in_this_attempt(
     prior: Operator, evidence: Evidence, model: Latent | None
 ) -> Update:
-    doubtful = model and model.may_fail() and _has_a_fallback(evidence)
-    if model is not None and not (doubtful and effort.reached(Effort.DENSE)):
+    if model is not None and not (model.may_fail() and _has_a_fallback(evidence)):
         return model.update()
+    if model is not None and not effort.reached(Effort.DENSE):
+        found, data = model.update(), model.evidence
+        if data.rows is not None or data.variances is None:
+            return found
+        valid = unless_doubtful(~data.has_exact_rows())
+        return guarded_update(found, valid)._replace(weights=found.weights)
     # A structure would be compiled again for each product with it.
     whole = model is not None and sizes.fits_in_reserve(*prior.shape)
     return general_update(Dense(densified(prior), True) if whole else prior, evidence)

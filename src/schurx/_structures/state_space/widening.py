@@ -18,13 +18,12 @@ from ..._core.refusal import require
 from ..._core.rows import Rows
 from ..._gaussian.evidence import Evidence
 from ..._gaussian.laplace_excess import NOT_A_MAXIMUM, Absorbed, Excess, absorptions
-from ..._gaussian.precision_form import with_floor
-from ..._numerics import dense, lu, roundoff
+from ..._numerics import dense, lu
 from ..._numerics.dense import matmul, symmetrize
 from ..._numerics.lapack import Square
 from . import sweeps
 from .combine import by_steps
-from .model import roots_of, roundings, typical_spread
+from .model import roots_of, roundings
 from .operator import StateSpace
 from .parts import beside, joined
 from .sweeps import Rows as Designs
@@ -75,11 +74,9 @@ def _absorb(cov: StateSpace, excess: Excess) -> Absorbed | None:
         return None
     chain, readings, data, _ = parts
     H, noise, seen = chain.given  # type: ignore[misc]
-    spread = typical_spread(chain.F, chain.Q)
-    scale = jnp.sum(lax.stop_gradient(H) ** 2 * spread, axis=2)
-    noise, scale = jnp.broadcast_arrays(noise, roundoff.positive_or_one(scale))
-    floored = with_floor(Diagonal(noise.ravel()), scale.ravel()).values
-    weights = seen / floored.reshape(noise.shape)
+    if H.shape[1] > readings.H.shape[1]:  # Other readings may be exact.
+        return None
+    weights = seen / jnp.where(seen, noise, 1)
     both = beside([weights, -data.residual.reshape(chain.steps, -1)], 1)
     wider, volume = _given(chain, beside([H, readings.H], 1), both)
     growth = _given(chain, H, weights)[1] - volume
