@@ -1,5 +1,8 @@
 """Priors made of sparse parts, read through a sparse design: latent Gaussian models."""
 
+import functools
+from unittest import mock
+
 import graphs
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,7 @@ from support import assert_close, dense_observe, diagonal, largest_array, normal
 
 import schurx as sx
 from schurx._numerics import sizes
-from schurx._structures.sparse import latent
+from schurx._structures.sparse import factor, latent
 
 AREAS, EDGES = graphs.side_by_side(graphs.grid(9, 10), graphs.islands(2), graphs.hub(0))
 LAPLACIAN = graphs.laplacian(AREAS, EDGES).toarray()
@@ -402,6 +405,21 @@ def test_a_space_time_field_of_36000_nodes_is_fitted_with_no_dense_array():
     )
     assert fit.success
     np.testing.assert_allclose(fit.x, TRUTH, atol=0.15)
+
+
+@pytest.mark.exhaustive
+def test_flat_columns_stay_out_of_the_sparse_factor():
+    n, edges = graphs.grid(20, 20)
+    areas, y = scipy.sparse.eye_array(n), normal(n)
+
+    def largest(k):
+        H = scipy.sparse.hstack([areas, areas, normal(n, k)])
+        with mock.patch.object(factor, "plan_of", wraps=factor.plan_of) as plan_of:
+            evidence = functools.partial(sx.log_evidence, 0, bym(n, edges, 1, 1, k), H)
+            jax.eval_shape(functools.partial(evidence, y), 1.0)
+        return max(len(call.args[0]) for call in plan_of.call_args_list)
+
+    assert largest(3) == largest(1) + 2
 
 
 @pytest.mark.exhaustive

@@ -347,7 +347,7 @@ def _update(prior: Flat, evidence: Evidence) -> Update:
         if found is not None:
             return found
     base, valid = unnested(prior.base, evidence)
-    prior = Flat(base, prior.directions)
+    prior = prior.replace(base=base, inherited=False)
     return guarded_update(_in_flat_form(prior, prior, evidence), valid)
 
 
