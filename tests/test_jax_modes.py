@@ -2,8 +2,10 @@
 
 import itertools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import pytest
 import scipy.special
@@ -48,15 +50,20 @@ MODES = {
     f.__name__: f for f in (strictly, without_leaks, in_shard_map, with_explicit_axes)
 }
 NAMES = [name for name, each in STRUCTURES.items() if "solve" in each.operations]
+MESHES = ["in_shard_map", "with_explicit_axes"]
+# On a mesh, lineax itself cannot multiply by a function whose closure it has converted.
+CASES = [
+    (name, mode)
+    for name, mode in itertools.product(STRUCTURES, MODES)
+    if name != "lineax algebra" or mode not in MESHES
+]
 
 
 def is_quick(name, mode):
     return name == "diagonal"
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"), sampled([*itertools.product(STRUCTURES, MODES)], 4, is_quick)
-)
+@pytest.mark.parametrize(("name", "mode"), sampled(CASES, 4, is_quick))
 def test_an_update_and_its_gradient(name, mode):
     build, matrix, _ = STRUCTURES[name]
     n = len(matrix(1.0))
@@ -82,6 +89,39 @@ def test_an_update_and_its_gradient(name, mode):
         for h in (-1e-5, 0, 1e-5)
     ]
     assert_close((values, slopes), (at[1], np.subtract(at[2], at[0]) / 2e-5), 1e-6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", MESHES)
+def test_a_jacobian_that_keeps_its_closure_works_on_a_mesh(mode):
+    K, A, ys = spd(4), normal(3, 4), normal(2, 3)
+
+    def ours(t, y):
+        H = lx.JacobianLinearOperator(
+            lambda x, t: jnp.sin(t * A @ x), jnp.zeros(4), t, closure_convert=False
+        )
+        return sx.log_evidence(0, K, H, y, 0.5)
+
+    def dense(t, y):
+        cov = t**2 * A @ K @ A.T + 0.5 * np.eye(3)
+        return jax.scipy.stats.multivariate_normal.logpdf(y, np.zeros(3), cov)
+
+    expected = jax.vmap(jax.value_and_grad(dense))(SCALES, ys)
+    assert_close(MODES[mode](jax.value_and_grad(ours), SCALES, ys), expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", MESHES)
+def test_a_function_that_keeps_its_closure_is_solved_on_a_mesh(mode):
+    K, ys = spd(4), normal(2, 4)
+
+    def ours(t, y):
+        product = eqx.Partial(jnp.matmul, t * K)
+        A = lx.FunctionLinearOperator(product, y, closure_convert=False)
+        return sx.solve(sx.Iterative(A), y)
+
+    expected = np.linalg.solve(K, ys.T).T / SCALES[:, None]
+    assert_close(MODES[mode](ours, SCALES, ys), expected, 1e-6)
 
 
 @pytest.mark.parametrize("name", sampled([(name,) for name in NAMES], 1))

@@ -34,7 +34,7 @@ class Foreign(Operator):
         return self.element_type
 
     def matmul(self, x: Columns) -> Float[Array, "m k"]:
-        operator = self.operator.transpose() if self.transposed else self.operator
+        operator = _transposed(self.operator) if self.transposed else self.operator
         wanted = operator.in_structure()
 
         def product(column: Array) -> Array:
@@ -48,6 +48,21 @@ class Foreign(Operator):
 
     def astype(self, dtype: DTypeLike) -> Operator:
         return self.replace(element_type=jnp.dtype(dtype))
+
+
+def _transposed(operator: lx.AbstractLinearOperator) -> lx.AbstractLinearOperator:
+    """lineax converts the closure of a transposed function, which a mesh breaks."""
+    functions = lx.FunctionLinearOperator | lx.JacobianLinearOperator
+    if not isinstance(operator, functions) or lx.is_symmetric(operator):
+        return operator.transpose()
+    if isinstance(operator, lx.JacobianLinearOperator):
+        pull = jax.vjp(lambda x: operator.fn(x, operator.args), operator.x)[1]
+    else:
+        given = operator.in_structure()
+        pull = jax.linear_transpose(operator.mv, jnp.zeros(given.shape, given.dtype))
+    return lx.FunctionLinearOperator(
+        lambda y: pull(y)[0], operator.out_structure(), closure_convert=False
+    )
 
 
 def product_epsilon(operator: Operator) -> float:
