@@ -310,6 +310,19 @@ def test_exact_readings_of_a_line():
         sx.observe(0, line, [0, 2, 6], [1, 3, 8])
 
 
+@pytest.mark.parametrize("read", ["state", slow("multiple"), slow("output")])
+def test_noise_below_round_off_leaves_its_own_variance(read):
+    t = np.linspace(0, 30, 90)
+    cov, H, gain = matern(t), slice(0, None, 2), 1.0
+    if read == "multiple":
+        H, gain = at_each_step(np.array([[3.0, 0]]), len(t)), 3.0
+    if read == "output":
+        cov, H = sx.cov_transform(at_each_step(np.array([[1, 0.3]]), len(t)), cov), None
+    noise = np.geomspace(1e-9, 1e-40, len(t))
+    found = sx.variance(sx.observe(0, cov, H, np.sin(t), noise)[1])
+    np.testing.assert_allclose(found[:: len(found) // len(t)], noise / gain**2, 1e-4)
+
+
 @exhaustive
 def test_a_stored_filter_serves_many_calls():
     structure, y = state_space(70, 2), normal(140)

@@ -270,15 +270,19 @@ class StateSpace(Operator):
 
     def diagonal(self) -> Vector:
         found = self._smoothed()
-        own = found.variances.ravel()
-        if self.output is not None:
-            own = jnp.sum(
-                times(self.output, found.covariances) * self.output, 2
-            ).ravel()
+        own, shown = found.variances, self.output
+        if shown is None:
+            shown = jnp.eye(self.width, dtype=self.dtype)[None]
+        else:
+            own = jnp.sum(times(shown, found.covariances) * shown, 2)
         if self.given is not None:
+            terms = lax.stop_gradient(self._terms())
             with about("covariance"):
-                own = floored_variance(own, lax.stop_gradient(self._terms()))
-        return own + self._noise()
+                own = floored_variance(own.ravel(), terms).reshape(own.shape)
+            own = self.smoother().anchored(
+                shown, own, terms.reshape(own.shape), found.inverse_diagonal
+            )
+        return own.ravel() + self._noise()
 
     def _terms(self) -> Vector:
         terms = self._unless_known(self._smoothed().terms[..., None])

@@ -243,6 +243,40 @@ class Smoother(NamedTuple):
             known | tight | ~(jnp.abs(variances) < least), TOO_UNEVEN
         )
 
+    def anchored(
+        self,
+        shown: Float[Array, "T q d"],
+        variances: Float[Array, "T q"],
+        terms: Float[Array, "T q"],
+        inverse_diagonal: Float[Array, "T p"],
+    ) -> Float[Array, "T q"]:
+        """The variances of `shown`, with those of tight readings found anew.
+
+        What is read with a noise r has the variance `r − r² S⁻¹`, which keeps its
+        digits however far r lies below the `terms` that the smoother subtracts.
+        """
+        H, noise, seen = self.readings
+        own, shown, terms, *readings = lax.stop_gradient(
+            (variances, shown, terms, H, noise + self.jitter, seen, inverse_diagonal)
+        )
+        rounding = 4 * roundoff.arithmetic_epsilon(terms.dtype)
+        tight = roundoff.leeway(terms.dtype) * terms
+
+        def read(best: tuple, reading: list) -> tuple:
+            h, noise, seen, weight = (x[:, None] for x in reading)
+            gain = jnp.sum(shown * h, -1) / roundoff.positive_or_one(jnp.sum(h * h, -1))
+            apart = jnp.abs(shown - gain[..., None] * h) > rounding * jnp.abs(shown)
+            bound = gain**2 * noise
+            better = seen & ~jnp.any(apart, -1) & (bound < best[0])
+            found = bound, bound * jnp.maximum(1 - noise * weight, rounding)
+            return jax.tree.map(lambda x, y: jnp.where(better, x, y), found, best), None
+
+        def anew() -> Array:
+            by_reading = [jnp.swapaxes(x, 0, 1) for x in readings]
+            return lax.scan(read, (tight, own), by_reading)[0][1]
+
+        return rarely(jnp.any(own < tight), anew, lambda: own) + (variances - own)
+
     def settled(self, covariances: Blocks) -> Blocks:
         """With exact zeros for the states that are known."""
         known = self.readings.known()
