@@ -345,3 +345,12 @@ def test_a_column_that_spans_decades(x64, span):
         model = 0, K + sx.flat(F), None, y, 1.0
         found = sx.observe(*model)[0], sx.log_evidence(*model)
     assert_close(found, (y - contrast * value / spread, evidence), 1e-4)
+
+
+def test_a_posterior_can_be_subtracted_once_no_direction_is_flat():
+    K, prior = spd(4), sx.flat(np.ones((4, 1)))
+    cov = sx.observe(0, prior + K, [0], [1.0], 0.5)[1]
+    kriged = K - K[:, :1] - K[:1] + K[0, 0] + 0.5
+    assert_close((K - cov).as_matrix(), K - kriged)
+    with pytest.raises(ValueError, match="not positive semidefinite"):
+        K - prior

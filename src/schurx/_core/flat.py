@@ -160,7 +160,8 @@ class Flat(Operator):
 
     def scaled(self, scalar: Scalar) -> Operator:
         """A multiple of infinity is the same, so REML may profile out a scale."""
-        valid, was = require(scalar >= 0, NOT_SEMIDEFINITE), self.directions
+        was = self.directions
+        valid = require((scalar >= 0) | ~jnp.any(was.reached()), NOT_SEMIDEFINITE)
         directions = dataclasses.replace(was, columns=valid * was.columns)
         return Flat(scale(self.base, scalar), directions)
 
