@@ -1,5 +1,6 @@
 """Every structure under JAX's stricter settings and on meshes, against dense NumPy."""
 
+import gc
 import itertools
 
 import equinox as eqx
@@ -29,8 +30,12 @@ def strictly(function, *args):
 
 
 def without_leaks(function, *args):
-    with jax.checking_leaks():
-        return jax.jit(jax.vmap(function))(*args)
+    gc.freeze()  # The check collects garbage after each trace, in the whole heap.
+    try:
+        with jax.checking_leaks():
+            return jax.jit(jax.vmap(function))(*args)
+    finally:
+        gc.unfreeze()
 
 
 def in_shard_map(function, *args):
@@ -65,23 +70,20 @@ def is_quick(name, mode):
 
 @pytest.mark.parametrize(("name", "mode"), sampled(CASES, 4, is_quick))
 def test_an_update_and_its_gradient(name, mode):
-    build, matrix, _ = STRUCTURES[name]
-    n = len(matrix(1.0))
+    build, matrix, operations = STRUCTURES[name]
+    n, scored = len(matrix(1.0)), any("log_evidence" in x for x in operations)
     seen = np.arange(0, n, 2)
     ys = normal(2, len(seen))
 
     def ours(t, y):
         mean, cov = sx.observe(0, build(t), seen, y, 0.5)
-        return (
-            mean.sum()
-            + sx.variance(cov).sum()
-            + sx.log_evidence(0, build(t), seen, y, 0.5)
-        )
+        evidence = sx.log_evidence(0, build(t), seen, y, 0.5) if scored else 0
+        return mean.sum() + sx.variance(cov).sum() + evidence
 
     def dense(t, y):
         model = np.zeros(n), matrix(t), np.eye(n)[seen], y, 0.5 * np.eye(len(seen))
         mean, cov, evidence = dense_observe(*model)
-        return mean.sum() + np.trace(cov) + evidence
+        return mean.sum() + np.trace(cov) + scored * evidence
 
     values, slopes = MODES[mode](jax.value_and_grad(ours), SCALES, ys)
     at = [

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 from jaxtyping import Array, Float
 
+from ..._core.refusal import is_traced
 from ..._numerics.programs import bind, evaluate, opened
 
 # Past this many coordinates a reduction is as fast as its unrolled sum.
@@ -78,7 +80,13 @@ def _traced(source: Any, types: tuple) -> tuple[KernelProgram, Sequence, Any]:
         return jnp.asarray(eqx.combine(arrays, source)(x, z))
 
     traced, value = jax.make_jaxpr(apply, return_shape=True)(*types)
-    return KernelProgram(opened(traced), source, types), traced.consts, value
+    # Caches keep a program, and must not keep the tracers that its source closes over.
+    kept = jax.tree.map(_weakly, source) if is_traced(traced.consts) else source
+    return KernelProgram(opened(traced), kept, types), traced.consts, value
+
+
+def _weakly(leaf: Any) -> Any:
+    return weakref.ref(leaf) if type(leaf).__weakrefoffset__ else leaf
 
 
 def _traced_again(source: Any, types: tuple, inputs: list[str]) -> KernelProgram:
