@@ -266,7 +266,8 @@ def widened(
         held = found.factorised() if found.factorised else cov
         if isinstance(wider, Widened):
             return Widened(held, excess).respond(push)
-        absorbed = absorptions(held, excess)
+        # The factor may be that of a masked precision, which has no entries to change.
+        absorbed = absorptions(held, excess) or absorptions(cov, excess)
         return absorbed.cov.matmul(push), absorbed.growth
 
     needed = forced | jnp.any(excess.urgency > 0)
