@@ -1,8 +1,8 @@
 """Settings for the tests and the docstring examples."""
 
 import gc
-import itertools
 import os
+import time
 
 import jax
 import pytest
@@ -19,15 +19,20 @@ if jax.__version_info__[:2] == (0, 10):
     _flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(_flags)
 
-_tests_run = itertools.count(1)
+_cleared = [time.monotonic()]
 
 
 @pytest.fixture(autouse=True)
 def _few_compiled_programs():
-    """Each holds hundreds of memory maps, and XLA crashes when a process runs out."""
+    """Each holds hundreds of memory maps, and XLA crashes when a process runs out.
+
+    They pile up with the time spent compiling, whatever the number of tests.
+    """
     yield
-    if next(_tests_run) % 60 == 0:
+    if time.monotonic() - _cleared[0] > 90:
         jax.clear_caches()
+        gc.collect()
+        _cleared[0] = time.monotonic()
 
 
 @pytest.fixture
