@@ -50,8 +50,9 @@ def test_a_pickled_kernel_that_has_changed_is_refused(monkeypatch):
 def test_every_structure_can_be_pickled_or_copied(name):
     build, matrix, _ = STRUCTURES[name]
     operator = as_square(build(jnp.ones(())), "A")
-    # Only a lambda stands in the way of a pickle.
-    clone = copy.deepcopy if "kernel" in name or "lineax" in name else pickled
+    # A lambda cannot be pickled, nor can the trace in a lineax function be copied.
+    clone = copy.deepcopy if name in ("KernelOperator", "Iterative") else pickled
+    clone = copy.copy if name == "lineax algebra" else clone
     assert_close(clone(operator).as_matrix(), matrix(1.0), 1e-8)
 
 
