@@ -55,12 +55,12 @@ MODES = {
     f.__name__: f for f in (strictly, without_leaks, in_shard_map, with_explicit_axes)
 }
 NAMES = [name for name, each in STRUCTURES.items() if "solve" in each.operations]
-MESHES = ["in_shard_map", "with_explicit_axes"]
-# On a mesh, lineax itself cannot multiply by a function whose closure it has converted.
+# A function whose closure lineax has converted fails these in lineax itself.
+UNCONVERTED = ["without_leaks", "in_shard_map", "with_explicit_axes"]
 CASES = [
     (name, mode)
     for name, mode in itertools.product(STRUCTURES, MODES)
-    if name != "lineax algebra" or mode not in MESHES
+    if name != "lineax algebra" or mode not in UNCONVERTED
 ]
 
 
@@ -94,8 +94,8 @@ def test_an_update_and_its_gradient(name, mode):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("mode", MESHES)
-def test_a_jacobian_that_keeps_its_closure_works_on_a_mesh(mode):
+@pytest.mark.parametrize("mode", UNCONVERTED)
+def test_a_jacobian_that_keeps_its_closure(mode):
     K, A, ys = spd(4), normal(3, 4), normal(2, 3)
 
     def ours(t, y):
@@ -113,8 +113,8 @@ def test_a_jacobian_that_keeps_its_closure_works_on_a_mesh(mode):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("mode", MESHES)
-def test_a_function_that_keeps_its_closure_is_solved_on_a_mesh(mode):
+@pytest.mark.parametrize("mode", UNCONVERTED)
+def test_a_function_that_keeps_its_closure_is_solved(mode):
     K, ys = spd(4), normal(2, 4)
 
     def ours(t, y):
